@@ -1,0 +1,1 @@
+"""One config file per family, their validation, and the export of stand-alone code."""

@@ -1,0 +1,185 @@
+"""What the configs of all families share."""
+
+import dataclasses
+import os
+from typing import Any, ClassVar, Self
+
+from transformers import PreTrainedConfig
+
+from .export import export_code, flat_name
+from .validation import (
+    MAX_LAYERS,
+    check_annotated,
+    check_choice,
+    check_integer,
+    check_multiple,
+    check_rope,
+    read_config_file,
+    report_near_misses,
+)
+
+ACTIVATIONS = ("silu", "fatrelu", "gelu", "relu")
+STOCK_FIELDS = frozenset(field.name for field in dataclasses.fields(PreTrainedConfig))
+
+
+class FleetConfig(PreTrainedConfig):
+    """A config that checks its values and saves the code of its models beside itself."""
+
+    # Dotted paths inside the package, and the class that each Auto class builds.
+    config_module: ClassVar[str] = ""
+    modeling_module: ClassVar[str] = ""
+    auto_classes: ClassVar[dict[str, str]] = {}
+    # Numeric fields must be positive, except these.
+    may_be_zero: ClassVar[frozenset[str]] = frozenset()
+    # Quantised formats that the family keeps packed in memory.
+    packed_formats: ClassVar[tuple[str, ...]] = ()
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        # Held under another name, because `quantization_config` would start a stock quantiser.
+        quantization = kwargs.get("quantization_config")
+        is_packed = isinstance(quantization, dict) and quantization.get("quant_method") in self.packed_formats
+        self.packed_weights: dict[str, Any] | None = kwargs.pop("quantization_config") if is_packed else None
+
+        self._take_aliases(kwargs)
+        own_fields = [field for field in dataclasses.fields(self) if field.name not in STOCK_FIELDS]
+        report_near_misses(kwargs, [*(field.name for field in own_fields), "rope_theta", "rope_scaling"])
+        for field in own_fields:
+            if field.name != "pad_token_id":  # Some checkpoints write -1 for "none".
+                may_be_zero = field.name in self.may_be_zero or field.name.endswith(("_token_id", "_token_index"))
+                check_annotated(field.name, getattr(self, field.name), field.type, may_be_zero=may_be_zero)
+        self.complete(kwargs)
+        super().__post_init__(**kwargs)
+        self.check()
+
+    def complete(self, extra: dict[str, Any]) -> None:
+        """Fills in fields that follow from others. May take keys out of `extra`, the undeclared ones."""
+
+    def check(self) -> None:
+        """Raises if the fields do not describe a model that this code can run."""
+
+    def _take_aliases(self, extra: dict[str, Any]) -> None:
+        for alias, name in self.attribute_map.items():
+            if alias not in extra:
+                continue
+            value = extra.pop(alias)
+            if getattr(self, name) not in (value, getattr(type(self), name)):
+                raise ValueError(f"`{alias}` is {value!r}, but its other spelling `{name}` is {getattr(self, name)!r}.")
+            setattr(self, name, value)
+
+    @classmethod
+    def _dict_from_json_file(cls, json_file: str | os.PathLike[str]) -> dict[str, Any]:
+        return read_config_file(json_file)
+
+    @classmethod
+    def apply_overrides(cls, stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+        """Returns `stored` with the overrides that this class knows, which it takes out of `overrides`."""
+        known = {field.name for field in dataclasses.fields(cls)} | set(stored) | set(cls.attribute_map)
+        known -= STOCK_FIELDS | {"torch_dtype", "quantization_config", *cls.sub_configs}
+        values = dict(stored)
+        for key in known & set(overrides):
+            name = cls.attribute_map.get(key, key)
+            for spelling in (key, *(alias for alias, target in cls.attribute_map.items() if target == name)):
+                values.pop(spelling, None)
+            values[name] = overrides.pop(key)
+        if values.get("layer_types") and values.get("num_hidden_layers") != stored.get("num_hidden_layers"):
+            values["layer_types"] = values["layer_types"][: values["num_hidden_layers"]]
+        if isinstance(values.get("text_config"), dict):
+            values["text_config"] = cls.sub_configs["text_config"].apply_overrides(values["text_config"], overrides)
+        return values
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Self:
+        # Transformers would set overrides after construction, where nothing checks them.
+        return super().from_dict(cls.apply_overrides(config_dict, kwargs), **kwargs)
+
+    def to_dict(self) -> dict[str, Any]:
+        values = super().to_dict()
+        if packed := values.pop("packed_weights", None):
+            values["quantization_config"] = packed
+        # Other engines each read one of the spellings.
+        return values | {alias: values[name] for alias, name in self.attribute_map.items()}
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> None:
+        if self.auto_classes:
+            os.makedirs(save_directory, exist_ok=True)
+            export_code(self.modeling_module, save_directory)
+            self.auto_map = {"AutoConfig": f"{flat_name(self.config_module)}.{type(self).__name__}"}
+            for auto_class, name in self.auto_classes.items():
+                self.auto_map[auto_class] = f"{flat_name(self.modeling_module)}.{name}"
+        super().save_pretrained(save_directory, push_to_hub=push_to_hub, **kwargs)
+
+
+class DecoderConfig(FleetConfig):
+    """The fields of every text stack."""
+
+    keys_to_ignore_at_inference = ["cache", "aux_loss", "router_logits"]
+    may_be_zero = frozenset({"attention_dropout", "initializer_range", "router_aux_loss_coef"})
+    # Whether the publisher writes `rope_theta` and `rope_scaling` rather than `rope_parameters`.
+    has_legacy_rope_keys: ClassVar[bool] = True
+
+    vocab_size: int = 32000
+    hidden_size: int = 1024
+    num_hidden_layers: int = 24
+    num_attention_heads: int = 16
+    num_key_value_heads: int | None = None
+    head_dim: int | None = None
+    hidden_act: str = "silu"
+    rms_norm_eps: float = 1e-5
+    max_position_embeddings: int = 32768
+    rope_parameters: dict[str, Any] | None = None
+    attention_dropout: float = 0.0
+    initializer_range: float = 0.02
+    tie_word_embeddings: bool = False
+    use_cache: bool = True
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+    pad_token_id: int | None = None
+
+    @property
+    def head_size(self) -> int:
+        """Channels of one query or key head."""
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def key_value_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def rope(self) -> dict[str, Any]:
+        """`rope_parameters`, which construction always fills in."""
+        return self.rope_parameters or {}
+
+    @property
+    def rotary_dim(self) -> int:
+        """Channels of a head that are rotated."""
+        return int(self.head_size * self.rope.get("partial_rotary_factor", 1.0))
+
+    def complete(self, extra: dict[str, Any]) -> None:
+        check_integer("num_hidden_layers", self.num_hidden_layers, 1, MAX_LAYERS)
+        self.num_key_value_heads = self.key_value_heads
+        self.head_dim = self.head_size
+        rope = extra.pop("rope_scaling", None) or self.rope_parameters or {}
+        if not isinstance(rope, dict):
+            raise ValueError(f"`rope_scaling` is {rope!r}; it must be an object with a `rope_type`.")
+        kind = rope.get("rope_type", rope.get("type", "default"))
+        self.rope_parameters = {**rope, "rope_type": "longrope" if kind == "su" else kind}
+
+    def check(self) -> None:
+        check_choice("hidden_act", self.hidden_act, ACTIVATIONS)
+        check_multiple("num_attention_heads", self.num_attention_heads, "`num_key_value_heads`", self.key_value_heads)
+        check_rope(self.rope, self.rotary_dim)
+
+    def to_dict(self) -> dict[str, Any]:
+        values = super().to_dict()
+        values.pop("ignore_keys_at_rope_validation", None)
+        if self.has_legacy_rope_keys:
+            rope = values.pop("rope_parameters")
+            values["rope_theta"] = rope.pop("rope_theta")
+            values["rope_scaling"] = None if rope == {"rope_type": "default"} else rope
+        return values
+
+    @classmethod
+    def apply_overrides(cls, stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+        if "rope_parameters" in overrides:
+            stored = {key: value for key, value in stored.items() if key != "rope_scaling"}
+        return super().apply_overrides(stored, overrides)

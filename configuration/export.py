@@ -1,0 +1,49 @@
+"""Writes a family's code flat beside its weights, so that the folder loads without this package.
+
+Transformers' remote-code loader follows only `from .sibling import name`. Each file is therefore
+named from its path (`modeling/layers/cache.py` becomes `modeling_layers_cache.py`), and its
+relative imports are rewritten to match.
+"""
+
+import os
+import re
+from pathlib import Path
+
+RELATIVE_IMPORT = re.compile(r"^(?P<indent>[ \t]*)from (?P<dots>\.+)(?P<module>[\w.]+) import", re.MULTILINE)
+IS_FLAT_COPY = __name__.endswith("configuration_export")
+
+
+def flat_name(module: str) -> str:
+    """The exported name of a module, given as its dotted path inside the package."""
+    return module.replace(".", "_")
+
+
+def flatten_sources(entry: str) -> dict[str, str]:
+    """The rewritten source of `entry` and of all it imports, by file name."""
+    root = Path(__file__).parent.parent
+    sources: dict[str, str] = {}
+    pending = [entry]
+    while pending:
+        module = pending.pop()
+        if f"{flat_name(module)}.py" in sources:
+            continue
+        parts = module.split(".")
+
+        def rewrite(match: re.Match[str], parts: list[str] = parts) -> str:
+            imported = ".".join([*parts[: -len(match["dots"])], match["module"]])
+            pending.append(imported)
+            return f"{match['indent']}from .{flat_name(imported)} import"
+
+        source = root.joinpath(*parts).with_suffix(".py").read_text(encoding="utf-8")
+        sources[f"{flat_name(module)}.py"] = RELATIVE_IMPORT.sub(rewrite, source)
+    return sources
+
+
+def export_code(entry: str, folder: str | os.PathLike[str]) -> None:
+    """Writes `entry` and all it imports into `folder`."""
+    if IS_FLAT_COPY:
+        return  # Transformers itself copies the files of a model that it loaded as remote code.
+    for name, source in flatten_sources(entry).items():
+        path = Path(folder, name)
+        path.unlink(missing_ok=True)  # It may be a link into the Hub cache.
+        path.write_text(source, encoding="utf-8")
