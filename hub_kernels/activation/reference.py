@@ -1,0 +1,15 @@
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..operands import Activation
+
+
+def activate_reference(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    kind, limit, alpha = activation
+    if kind == "clamped_swiglu":
+        gate = gate.clamp(max=limit)  # The gate has no lower clamp, and `up` gains 1.
+        return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)
+    if kind == "fatrelu":
+        return torch.where(gate >= limit, gate, 0) * up
+    return {"silu": F.silu, "gelu": F.gelu, "relu": F.relu}[kind](gate) * up  # type: ignore[operator]

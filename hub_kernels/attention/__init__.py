@@ -1,0 +1,1 @@
+"""Attention of many tokens, each over its own range of keys."""

@@ -1,0 +1,32 @@
+import torch
+from torch import Tensor
+
+from ..backend import needs_gradient, use_triton
+from ..operands import NO_SINKS, Sinks
+from .ranges import KeyRanges
+from .reference import attention_reference
+
+MAX_HEAD_SIZE = 256
+
+
+@torch.compiler.disable
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, scale: float, sinks: Sinks = NO_SINKS, dropout: float = 0.0
+) -> Tensor:
+    """Attention of q [N, H, d] over k [M, G, d] and v [M, G, value size]; returns [N, H, value size].
+
+    A query that sees neither a key nor a sink key gives zero.
+    """
+    is_plain = ranges.causal_length is not None and sinks.logits is None and sinks.keys is None
+    if is_plain and needs_gradient(q, k, v):
+        return attention_reference(q, k, v, ranges, scale, sinks, dropout)  # SDPA's flash kernels
+    declined = None
+    if dropout:
+        declined = "the kernel has no dropout"
+    elif max(q.shape[-1], v.shape[-1]) > MAX_HEAD_SIZE:
+        declined = f"heads are larger than {MAX_HEAD_SIZE}"
+    if use_triton("attention", q, k, v, sinks, declined=declined):
+        from .kernel import attention_triton
+
+        return attention_triton(q, k, v, ranges, scale, sinks)
+    return attention_reference(q, k, v, ranges, scale, sinks, dropout)

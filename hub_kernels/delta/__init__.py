@@ -1,0 +1,1 @@
+"""The gated delta rule with its convolution and output norm."""

@@ -1,0 +1,58 @@
+import torch
+from torch import Tensor
+
+from ..backend import use_triton
+from ..norm.op import rms_norm
+from ..operands import Activation, ExpertWeights, Norm, SharedExpert
+from ..projection.op import format_obstacle, project_gated, project_onto
+from ..projection.reference import add_scaled
+from .reference import routed_experts_reference
+
+
+def _obstacle(x: Tensor, experts: ExpertWeights) -> str | None:
+    for weight in (experts.gate_up, experts.down):
+        if weight.scales is None and weight.data.dtype != x.dtype:
+            return "the experts and their input differ in dtype"
+        if weight.data.device != x.device:
+            return "the experts and their input are on different devices"
+    return format_obstacle(experts.gate_up) or format_obstacle(experts.down)
+
+
+def _shared_output(x: Tensor, shared: SharedExpert, activation: Activation, norm: Norm | None) -> Tensor:
+    return project_onto(None, project_gated(x, shared.gate, shared.up, activation, norm), shared.down)
+
+
+@torch.compiler.disable
+def routed_experts(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    experts: ExpertWeights,
+    shared: SharedExpert | None = None,
+    norm: Norm | None = None,
+    residual: Tensor | None = None,
+    scale: float = 1.0,
+) -> Tensor:
+    """residual + scale * (sum over k of weights[n, k] * expert[ids[n, k]](u) + shared(u)), where u = norm(x).
+
+    `x` and `residual` are [N, D]; `ids` and `weights` are [N, K]. The kernels never wait for the host.
+    """
+    if use_triton("experts", x, weights, experts, shared, norm, residual, declined=_obstacle(x, experts)):
+        from .grouped_kernel import grouped_experts_triton
+        from .pair_kernel import absorbs_shared, pair_experts_triton, suits_pairs
+
+        by_pairs = suits_pairs(ids, experts)
+        extra = None
+        if shared is not None and not (by_pairs and absorbs_shared(ids, experts, shared)):
+            extra = _shared_output(x, shared, experts.activation, norm)
+        if by_pairs:
+            return pair_experts_triton(x, ids, weights, experts, shared, extra, norm, residual, scale)
+        logit = None if shared is None else shared.logit
+        return grouped_experts_triton(rms_norm(x, norm), ids, weights, experts, extra, logit, residual, scale)
+
+    x = rms_norm(x, norm)
+    out = routed_experts_reference(x, ids, weights, experts)
+    if shared is not None:
+        extra = _shared_output(x, shared, experts.activation, None)
+        out = out + (extra if shared.logit is None else torch.sigmoid(shared.logit) * extra)
+    return add_scaled(residual, out, scale)

@@ -1,0 +1,79 @@
+"""Sorts the (token, expert) pairs by expert and multiplies each group by its matrix."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..activation.reference import activate_reference
+from ..dequantize import dequantize
+from ..operands import ExpertWeights, Weight
+
+MAX_GROUPS = 512  # `grouped_mm` refuses 1,024 groups or more on a GPU.
+UNPACKED_VALUES = 1 << 26  # Packed experts are expanded this many weights at a time.
+
+
+def _grouped_product(x: Tensor, matrices: Tensor, counts: list[int]) -> Tensor:
+    """Multiplies the next `counts[e]` rows of `x` by `matrices[e]` [in, out], for each e."""
+    is_aligned = all(size * x.element_size() % 16 == 0 for size in matrices.shape[1:]) and matrices.data_ptr() % 16 == 0
+    if not is_aligned or x.dtype == torch.float64:
+        return torch.cat([rows @ matrix for rows, matrix in zip(x.split(counts), matrices.unbind(), strict=True)])
+    products = []
+    start = 0
+    for index, part in enumerate(matrices.split(MAX_GROUPS) if len(matrices) > MAX_GROUPS else [matrices]):
+        ends = torch.tensor(counts[index * MAX_GROUPS : (index + 1) * MAX_GROUPS]).cumsum(0, dtype=torch.int32)
+        if size := int(ends[-1]):
+            products.append(F.grouped_mm(x[start : start + size].contiguous(), part, offs=ends.to(x.device)))
+            start += size
+    return torch.cat(products)
+
+
+def _unpacked_groups(x: Tensor, weight: Weight, counts: list[int]) -> Iterator[tuple[Tensor, Tensor, list[int]]]:
+    """Yields (rows of x, matrices [experts, out, in], counts) for a few of the used experts at a time."""
+    assert weight.scales is not None
+    used = [expert for expert, count in enumerate(counts) if count]
+    batch = max(1, UNPACKED_VALUES // (weight.rows * weight.columns))
+    for start in range(0, len(used), batch):
+        experts = used[start : start + batch]
+        sizes = [counts[expert] for expert in experts]
+        rows, x = x[: sum(sizes)], x[sum(sizes) :]
+        part = weight._replace(data=weight.data[experts], scales=weight.scales[experts])
+        yield rows, dequantize(part, x.dtype), sizes
+
+
+class PackedGroupedProduct(torch.autograd.Function):
+    """For frozen packed experts, which the backward pass unpacks again rather than keeps."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Weight, counts: list[int]) -> Tensor:
+        ctx.weight, ctx.counts = weight, counts
+        groups = _unpacked_groups(x, weight, counts)
+        return torch.cat([_grouped_product(rows, matrices.mT, sizes) for rows, matrices, sizes in groups])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        groups = _unpacked_groups(gradient, ctx.weight, ctx.counts)
+        return torch.cat([_grouped_product(*group) for group in groups]), None, None
+
+
+def grouped_linear(x: Tensor, weight: Weight, experts: Tensor, counts: list[int]) -> Tensor:
+    """Row n of `x` through expert `experts[n]`, which are sorted and occur `counts` times each."""
+    if weight.scales is None:
+        product = _grouped_product(x, weight.data.to(x.dtype).mT, counts)
+    else:
+        product = PackedGroupedProduct.apply(x, weight, counts)
+    return product if weight.bias is None else product + weight.bias[experts].to(x.dtype)
+
+
+def routed_experts_reference(x: Tensor, ids: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
+    if torch.is_autocast_enabled(x.device.type):
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+    sorted_ids, order = ids.flatten().sort(stable=True)
+    counts = torch.bincount(sorted_ids, minlength=len(experts.down.data)).tolist()
+    both = grouped_linear(x[order // ids.shape[1]], experts.gate_up, sorted_ids, counts)
+    gate, up = (both[:, 0::2], both[:, 1::2]) if experts.interleaved else both.chunk(2, dim=-1)
+    results = grouped_linear(activate_reference(gate, up, experts.activation), experts.down, sorted_ids, counts)
+    by_token = results[order.argsort()].unflatten(0, ids.shape)  # [N, K, D]
+    return (by_token * weights[..., None]).sum(1).to(x.dtype)

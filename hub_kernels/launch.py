@@ -1,0 +1,71 @@
+"""The only import of Triton, and the launch conventions of all kernels.
+
+On Hopper a kernel may start while its predecessor still runs (programmatic dependent launch).
+Every kernel calls `await_inputs` once, before its first store and before reading what its predecessor
+wrote. That call is also what lets the successor start, so at most two kernels overlap: before it, a
+kernel may read weights and anything written two or more kernels earlier.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from transformers.utils.import_utils import is_triton_available
+
+from .backend import is_interpreted
+
+# The guard tells Transformers' remote-code loader that Triton is optional.
+if is_triton_available():
+    import triton
+    import triton.language as tl
+    from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+class Hardware(NamedTuple):
+    processors: int
+    shared_bytes: int  # per program
+    is_hopper: bool
+
+
+@functools.cache
+def hardware(device: torch.device) -> Hardware:
+    if is_interpreted():
+        return Hardware(processors=4, shared_bytes=1 << 20, is_hopper=False)
+    properties = torch.cuda.get_device_properties(device)
+    return Hardware(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major == 9)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
+    """Runs `kernel`, whose last parameter is `PDL`, on the current stream of `device`."""
+    if 0 in grid:
+        return
+    overlap = hardware(device).is_hopper
+    if device.type != "cuda" or device.index == torch.cuda.current_device():
+        kernel[grid](*args, PDL=overlap, launch_pdl=overlap, **options)
+        return
+    with torch.cuda.device(device):
+        kernel[grid](*args, PDL=overlap, launch_pdl=overlap, **options)
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(at_least: int, floor: int = 1) -> int:
+    return max(floor, 1 << (at_least - 1).bit_length())
+
+
+@triton.jit
+def await_inputs(PDL: tl.constexpr) -> None:
+    if PDL:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """total + a @ b. Float32 operands keep their precision, which Triton's default would not."""
+    if a.dtype == tl.float32:
+        return tl.dot(a, b, total, input_precision="ieee")
+    else:
+        return tl.dot(a, b, total)

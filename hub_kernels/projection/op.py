@@ -1,0 +1,80 @@
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..activation.op import activate
+from ..backend import needs_gradient, use_triton
+from ..norm.op import rms_norm
+from ..operands import Activation, Norm, Weight
+from .reference import add_scaled, linear_reference
+
+MAX_ROWS = 64  # With more tokens a product is no longer bound by bytes, and cuBLAS wins.
+MAX_WEIGHTS = 4
+
+
+def format_obstacle(weight: Weight) -> str | None:
+    """Why the product kernels cannot read this weight, or None."""
+    if weight.block is not None and weight.block[1] not in (16, 32, 64, 128):
+        return "FP8 blocks must be 16, 32, 64 or 128 columns wide"
+    return None
+
+
+def _use_kernel(x: Tensor, weights: Sequence[Weight], *operands: object) -> bool:
+    if not 0 < x.numel() <= MAX_ROWS * x.shape[-1] or torch.is_autocast_enabled(x.device.type):
+        return False
+    if needs_gradient(x, weights, *operands):
+        return False
+    declined = None
+    for weight in weights:
+        declined = declined or format_obstacle(weight)
+        if not weight.data.is_contiguous():
+            declined = "a weight is not contiguous"
+        elif weight.columns != x.shape[-1] or weight.data.device != x.device:
+            declined = "a weight does not fit its input"
+        elif weight.scales is None and weight.data.dtype != x.dtype:
+            declined = "a weight and its input differ in dtype"
+    return use_triton("projection", x, declined=declined)
+
+
+def _can_share_launch(weights: Sequence[Weight]) -> bool:
+    return len(weights) <= MAX_WEIGHTS and all(weight.block == weights[0].block for weight in weights)
+
+
+def project(x: Tensor, weights: Sequence[Weight], norm: Norm | None = None, in_float32: bool = False) -> list[Tensor]:
+    """[W @ norm(x) + b for each weight], for `x` [..., D]. The results may be views of one buffer."""
+    if not _use_kernel(x, weights, norm):
+        x = rms_norm(x, norm)
+        return [linear_reference(x, weight, in_float32) for weight in weights]
+    from .kernel import project_triton
+
+    groups = [weights] if _can_share_launch(weights) else [[weight] for weight in weights]
+    results: list[Tensor] = []
+    for group in groups:
+        joined = project_triton(x, group, norm, dtype=torch.float32 if in_float32 else x.dtype)
+        results += joined.split_with_sizes([weight.rows for weight in group], dim=-1)
+    return results
+
+
+def project_gated(x: Tensor, gate: Weight, up: Weight, activation: Activation, norm: Norm | None = None) -> Tensor:
+    """act(gate @ norm(x)) * (up @ norm(x))."""
+    if _can_share_launch((gate, up)) and _use_kernel(x, (gate, up), norm):
+        from .kernel import project_triton
+
+        return project_triton(x, (gate, up), norm, dtype=x.dtype, activation=activation)
+    gate_values, up_values = project(x, (gate, up), norm)
+    return activate(gate_values, up_values, activation)
+
+
+def project_onto(residual: Tensor | None, x: Tensor, weight: Weight, scale: float = 1.0) -> Tensor:
+    """residual + scale * (W @ x + b), as a new tensor."""
+    if _use_kernel(x, (weight,), residual):
+        from .kernel import project_triton
+
+        dtype = x.dtype if residual is None else residual.dtype
+        return project_triton(x, (weight,), None, dtype=dtype, residual=residual, scale=scale)
+    is_bare = weight.bias is None and weight.scales is None and not torch.is_autocast_enabled(x.device.type)
+    if x.is_cuda and is_bare and residual is not None:
+        summed = torch.addmm(residual.flatten(0, -2), x.flatten(0, -2), weight.data.T, alpha=scale)
+        return summed.view(residual.shape)
+    return add_scaled(residual, linear_reference(x, weight), scale)

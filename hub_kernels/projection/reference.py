@@ -1,0 +1,40 @@
+"""Products through PyTorch: the CPU path, and cuBLAS for many tokens."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..dequantize import dequantize
+from ..operands import Weight
+
+
+class PackedLinear(torch.autograd.Function):
+    """x @ W.T for frozen packed weights, which the backward pass unpacks again rather than keeps."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Weight) -> Tensor:
+        ctx.weight = weight
+        return F.linear(x, dequantize(weight, x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient @ dequantize(ctx.weight, gradient.dtype), None
+
+
+def linear_reference(x: Tensor, weight: Weight, in_float32: bool = False) -> Tensor:
+    if in_float32:
+        with torch.autocast(x.device.type, enabled=False):
+            return F.linear(x.float(), weight.data.float(), None if weight.bias is None else weight.bias.float())
+    if weight.scales is None:
+        return F.linear(x, weight.data, weight.bias)
+    product = PackedLinear.apply(x, weight)
+    return product if weight.bias is None else product + weight.bias
+
+
+def add_scaled(residual: Tensor | None, branch: Tensor, scale: float) -> Tensor:
+    """residual + scale * branch."""
+    if residual is None:
+        return branch if scale == 1 else branch * scale
+    return torch.add(residual, branch, alpha=scale)
