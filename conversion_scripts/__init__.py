@@ -1,0 +1,1 @@
+"""One file per source layout, around one streaming reader and writer."""

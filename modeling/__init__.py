@@ -1,0 +1,1 @@
+"""One short file per family, composed from `layers` and `generation`."""

@@ -1,0 +1,150 @@
+"""The buffers and graphs of one running generation, and the pool that keeps them for the next."""
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from ...hub_kernels.backend import recorded_choices
+from ...hub_kernels.sampling.state import OUTBOX_SLOTS, DecodeState
+from ..layers.ledger import MAX_STEP_TOKENS, Ledger
+from .capture import GraphRecorder, capture_obstacle, fingerprint
+
+MAX_IDLE_SESSIONS = 4
+IDLE_MEMORY_SHARE = 0.03  # of the device; capturing again costs little beside a job with a larger cache
+MAX_GRAPHS = 16  # per session: one for each combination of sampling stages and draft width
+
+
+class Session:
+    """Owns everything that a graph points to, apart from the weights."""
+
+    def __init__(self, key: Hashable, cache: Cache, rows: int, recorder: GraphRecorder | None) -> None:
+        self.key, self.cache, self.rows, self.recorder = key, cache, rows, recorder
+        self.ledger: Ledger = cache.layers[0].ledger
+        self.drafter: Any = None
+        self.graphs: dict[Hashable, torch.cuda.CUDAGraph | None] = {}
+        self._addresses: list[int] = []
+        self.state: DecodeState
+        self.logits: Tensor
+
+    def allocate(self, vocabulary: int, device: torch.device) -> None:
+        if hasattr(self, "state"):
+            return
+
+        def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=device)
+
+        rows, outbox_shape = self.rows, (OUTBOX_SLOTS, self.rows, 1 + MAX_STEP_TOKENS)
+        self.logits = zeros(rows, vocabulary, dtype=torch.float32)
+        self.state = DecodeState(
+            numbers=zeros(5, dtype=torch.float32),
+            integers=zeros(4, dtype=torch.int64),
+            is_stop=zeros(vocabulary, dtype=torch.bool),
+            is_seen=zeros(rows, vocabulary, dtype=torch.bool),
+            tokens=zeros(rows, MAX_STEP_TOKENS, dtype=torch.int64),
+            produced=zeros(rows),
+            is_finished=zeros(rows, dtype=torch.bool),
+            accepted=zeros(rows),
+            rounds=zeros(rows),
+            outbox=torch.zeros(outbox_shape, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda"),
+        )
+
+    def caches(self) -> list[Cache]:
+        return [self.cache, *([] if self.drafter is None else self.drafter.caches())]
+
+    def buffers(self) -> list[Tensor]:
+        """Those that may be replaced between requests."""
+        found = [] if self.drafter is None else list(self.drafter.buffers())
+        for cache in self.caches():
+            found += [cache.layers[0].ledger.counters]
+            found += [buffer for layer in cache.layers for buffer in layer.buffers().values()]
+        return [buffer for buffer in found if buffer is not None]
+
+    def _buffer_addresses(self) -> list[int]:
+        return [number for buffer in self.buffers() for number in (buffer.data_ptr(), buffer.numel())]
+
+    def drop_stale_graphs(self) -> None:
+        if self.graphs and self._buffer_addresses() != self._addresses:
+            self.graphs.clear()
+
+    def reserve(self, tokens: int) -> None:
+        if tokens > self.ledger.capacity:
+            self.graphs.clear()
+            for cache in self.caches():
+                cache.layers[0].ledger.reserve(tokens)
+
+    def run(self, variant: Hashable, work: Callable[[], None]) -> None:
+        """Does `work`: from its graph if there is one, else directly, and then captures it for the next time."""
+        if graph := self.graphs.get(variant):
+            graph.replay()
+            return
+        if self.recorder is None or variant in self.graphs:
+            work()
+            return
+        with recorded_choices() as choices:
+            work()
+        self.drop_stale_graphs()
+        if len(self.graphs) >= MAX_GRAPHS:
+            self.graphs.clear()
+        self.graphs[variant] = None if waits_for_host(choices) else self.recorder.capture(work)
+        self._addresses = self._buffer_addresses()
+
+
+def waits_for_host(choices: dict[str, str]) -> str | None:
+    """The op, if any, that ran a reference that reads device values on the host, which a graph cannot do."""
+    synchronising = ("attention_step", "delta_step", "experts", "sampling")
+    return next((op for op in synchronising if choices.get(op, "triton") != "triton"), None)
+
+
+class SessionPool:
+    """A model's idle sessions. A running request holds its session alone, so threads share nothing."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._idle: list[Session] = []
+        self._recorders: dict[int, GraphRecorder] = {}
+        self._fingerprint: Hashable = None
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return SessionPool, ()  # A copied or pickled model starts without graphs.
+
+    def clear(self) -> None:
+        with self._lock:
+            self._idle, self._recorders, self._fingerprint = [], {}, None
+
+    def take(self, model: Any, rows: int, spare: int, drafting: Hashable, may_capture: bool) -> Session:
+        key, recorder = None, None
+        if may_capture and capture_obstacle(model) is None:
+            current, device = fingerprint(model), model.device
+            stream = torch.cuda.current_stream(device).cuda_stream
+            with self._lock:
+                if current != self._fingerprint:
+                    self._idle, self._recorders, self._fingerprint = [], {}, current
+                if stream not in self._recorders:
+                    self._recorders[stream] = GraphRecorder(device)
+                recorder = self._recorders[stream]
+                key = (recorder, rows, spare, drafting, torch.is_inference_mode_enabled())
+                for session in self._idle:
+                    if session.key == key:
+                        self._idle.remove(session)
+                        return session
+        return Session(key, model.text_stack.prepare_cache(), rows, recorder)
+
+    def will_keep(self, session: Session) -> bool:
+        return session.recorder is not None and self._fit([session])
+
+    def give_back(self, session: Session) -> None:
+        with self._lock:
+            if session.recorder in self._recorders.values() and self.will_keep(session):
+                self._idle.append(session)
+                while len(self._idle) > MAX_IDLE_SESSIONS or not self._fit(self._idle):
+                    self._idle.pop(0)
+
+    @staticmethod
+    def _fit(sessions: list[Session]) -> bool:
+        total = torch.cuda.get_device_properties(sessions[0].logits.device).total_memory
+        held = sum(buffer.nbytes for session in sessions for buffer in [session.logits, *session.buffers()])
+        return held <= IDLE_MEMORY_SHARE * total

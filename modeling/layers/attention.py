@@ -1,0 +1,148 @@
+"""Softmax attention over the tokens of a forward and their cache."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ...configuration.base import DecoderConfig
+from ...hub_kernels.attention.op import attention
+from ...hub_kernels.attention.reference import attention_with_weights
+from ...hub_kernels.attention_step.inputs import AttentionStep
+from ...hub_kernels.attention_step.op import attention_step
+from ...hub_kernels.operands import NO_SINKS, Sinks
+from ...hub_kernels.rotary.op import rotate
+from .cache import KeyValueLayer
+from .ledger import Ledger
+from .linear import UNFUSED, Branch, Fused, apply_linears, apply_output
+from .norm import RMSNorm, defer_norm
+from .tokens import Tokens
+
+
+def split_heads(x: Tensor, size: int) -> Tensor:
+    """[..., heads * size] to [N, heads, size]. Under tensor parallelism a rank has only some of the heads."""
+    return x.reshape(-1, x.shape[-1] // size, size)
+
+
+class Attention(Branch):
+    """What every kind of attention does between its projections. Subclasses own the weights."""
+
+    published_name = "self_attn"
+
+    def __init__(self, config: DecoderConfig, index: int, window: int | None = None) -> None:
+        """`index` is this layer's place in the cache."""
+        super().__init__()
+        self.layer_idx = index
+        self.head_dim = config.head_size
+        self.scaling = config.head_size**-0.5
+        self.sliding_window = window
+        self.is_causal = getattr(config, "is_causal", True)
+        self.attention_dropout = config.attention_dropout
+
+    def cache_layer(self, ledger: Ledger) -> KeyValueLayer:
+        return KeyValueLayer(ledger, self.sliding_window)
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        tokens: Tokens,
+        sinks: Sinks = NO_SINKS,
+        q_norm: RMSNorm | None = None,
+        k_norm: RMSNorm | None = None,
+        gate: Tensor | None = None,
+    ) -> Tensor:
+        """Normalises and rotates q [N, H, d] and k [N, G, d], attends, and multiplies by sigmoid(gate)."""
+        (q, q_operand), (k, k_operand) = defer_norm(q, q_norm), defer_norm(k, k_norm)
+        if tokens.sequences is None:
+            step = self.step_inputs(q, k, v, tokens, v.shape[-1])
+            return attention_step(step._replace(sinks=sinks, q_norm=q_operand, k_norm=k_operand, gate=gate))
+        rotation = tokens.rotation(q.device)
+        keys, values = self.with_cached(rotate(k, rotation, k_operand), v, tokens)
+        assert values is not None
+        out = self.attend_ranges(rotate(q, rotation, q_operand), keys, values, tokens, sinks)
+        return out if gate is None else out * torch.sigmoid(gate)
+
+    def step_inputs(self, q: Tensor, k: Tensor, v: Tensor | None, tokens: Tokens, value_size: int) -> AttentionStep:
+        assert tokens.cache is not None and tokens.ledger is not None
+        keys, values = tokens.cache.layers[self.layer_idx].storage(k, v)
+        lengths, rotation = tokens.ledger.lengths.to(q.device), tokens.rotation(q.device)
+        return AttentionStep(q, k, v, keys, values, lengths, rotation, self.scaling, value_size, self.sliding_window)
+
+    @torch.compiler.disable
+    def with_cached(self, k: Tensor, v: Tensor | None, tokens: Tokens) -> tuple[Tensor, Tensor | None]:
+        """Caches the real keys and values, and returns them after the cached ones that they can see."""
+        sequences = tokens.sequences
+        assert sequences is not None
+        k, v = sequences.only_real(k), None if v is None else sequences.only_real(v)
+        if tokens.cache is None:
+            return k, v
+
+        def extend(buffer: Tensor, new: Tensor) -> Tensor:
+            slots, device, joined = buffer.shape[2], buffer.device, new
+            if sequences.past.any():
+                cached = sequences.cached_entries(self.sliding_window, slots, device)
+                joined = torch.cat([buffer[cached.rows, :, cached.slots].to(new.dtype), new])
+                joined = joined if len(buffer) == 1 else joined[cached.flat]
+            fresh = sequences.new_entries(slots, device)
+            stored = new if len(fresh.flat) == len(new) else new[fresh.flat]
+            buffer[fresh.rows, :, fresh.slots] = stored.to(buffer.dtype)
+            return joined
+
+        keys, values = tokens.cache.layers[self.layer_idx].storage(k, v)
+        return extend(keys, k), None if v is None else extend(values, v)
+
+    def attend_ranges(self, q: Tensor, k: Tensor, v: Tensor, tokens: Tokens, sinks: Sinks = NO_SINKS) -> Tensor:
+        assert tokens.sequences is not None
+        ranges = tokens.sequences.key_ranges(self.sliding_window, self.is_causal, q.device)
+        dropout = self.attention_dropout if self.training else 0.0
+        q, k = q.to(v.dtype), k.to(v.dtype)  # Under autocast, norms leave them in float32.
+        if tokens.attentions is None and tokens.backend != "eager":
+            return attention(q, k, v, ranges, self.scaling, sinks, dropout)
+        out, weights = attention_with_weights(q, k, v, ranges, self.scaling, sinks, dropout)
+        if tokens.attentions is not None:
+            tokens.attentions.append(self._weights_by_column(weights, tokens))
+        return out
+
+    def _weights_by_column(self, weights: Tensor, tokens: Tokens) -> Tensor:
+        """[H, B * T, keys] to Transformers' [B, H, T, columns]."""
+        assert tokens.sequences is not None
+        real = np.ones(tokens.shape, dtype=bool) if tokens.real is None else tokens.real
+        if tokens.ledger is not None:
+            cached, past = tokens.ledger.real_columns(), tokens.sequences.past
+            out_of_window = past - tokens.sequences.visible_past(self.sliding_window)
+            real = np.concatenate([cached & (cached.cumsum(1) > out_of_window[:, None]), real], axis=1)
+        rows, columns = (torch.from_numpy(index).to(weights.device) for index in np.nonzero(real))
+        by_row = weights.unflatten(1, tokens.shape)  # [H, B, T, keys]
+        spread = weights.new_zeros(len(real), real.shape[1], len(weights), tokens.shape[1])
+        spread[rows, columns] = by_row[:, rows, :, torch.arange(len(rows), device=weights.device)]
+        return spread.permute(0, 2, 3, 1)
+
+
+class GroupedQueryAttention(Attention):
+    """Separate q, k, v and o projections, as in Llama."""
+
+    def __init__(
+        self,
+        config: DecoderConfig,
+        index: int,
+        window: int | None = None,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        query_parts: int = 1,
+    ) -> None:
+        super().__init__(config, index, window)
+        query_size, key_size = config.num_attention_heads * self.head_dim, config.key_value_heads * self.head_dim
+        self.q_proj = nn.Linear(config.hidden_size, query_parts * query_size, bias=qkv_bias)
+        self.k_proj = nn.Linear(config.hidden_size, key_size, bias=qkv_bias)
+        self.v_proj = nn.Linear(config.hidden_size, key_size, bias=qkv_bias)
+        self.o_proj = nn.Linear(query_size, config.hidden_size, bias=output_bias)
+
+    def mix_heads(self, q: Tensor, k: Tensor, v: Tensor, tokens: Tokens) -> Tensor:
+        """Where families add their sinks, norms and gates. The arguments are [N, heads, d]."""
+        return self.attend(q, k, v, tokens)
+
+    def forward(self, x: Tensor, tokens: Tokens, fused: Fused = UNFUSED) -> Tensor:
+        projected = apply_linears(x, [self.q_proj, self.k_proj, self.v_proj], fused.norm)
+        q, k, v = (split_heads(part, self.head_dim) for part in projected)
+        return apply_output(self.mix_heads(q, k, v, tokens).reshape(*x.shape[:-1], -1), self.o_proj, fused)

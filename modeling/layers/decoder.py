@@ -1,0 +1,174 @@
+"""The text stack: one forward for training, prefill and decoding."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, DynamicCache
+from transformers.modeling_outputs import MoeModelOutputWithPast
+from transformers.utils import can_return_tuple
+from transformers.utils.deprecation import deprecate_kwarg
+
+from ...configuration.base import DecoderConfig
+from .block import Block
+from .cache import ledger_of, take_over
+from .norm import RMSNorm
+from .pretrained import FleetPreTrainedModel
+from .rotary import Rotary
+from .tokens import Tokens, packed_starts, real_tokens, repeated_padding
+
+accepts_old_cache_name = deprecate_kwarg("past_key_values", "6.0.0", new_name="cache")
+
+
+def selected_states(request: bool | Sequence[int] | None, layers: int) -> set[int]:
+    """Which hidden states to return: 0 is the embeddings, and n the stream after n layers."""
+    if not isinstance(request, list | tuple):
+        return set(range(layers + 1)) if request else set()
+    if not all(isinstance(index, int) and -layers - 1 <= index <= layers for index in request):
+        raise ValueError(f"`output_hidden_states` is {request}, but its indices must be from 0 to {layers}.")
+    return {index % (layers + 1) for index in request}
+
+
+@torch.compiler.disable
+def check_token_ids(ids: Tensor, vocabulary: int) -> None:
+    """On a GPU a bad id would otherwise abort a kernel, and with it the process's CUDA context."""
+    if ids.ndim != 2 or ids.numel() == 0:
+        raise ValueError(f"`input_ids` must be [batch, tokens] and not empty, but has the shape {tuple(ids.shape)}.")
+    if ids.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"`input_ids` must hold integers, not {ids.dtype}.")
+    for extreme in [] if ids.is_meta else torch.stack(ids.aminmax()).tolist():
+        if not 0 <= extreme < vocabulary:
+            raise ValueError(f"`input_ids` holds {extreme}, but the vocabulary has the ids 0 to {vocabulary - 1}.")
+
+
+class Decoder(FleetPreTrainedModel):
+    """Embeddings, blocks and a final norm. A family's base model builds the parts and calls `assemble`."""
+
+    embedding_scale = 1.0
+
+    def assemble(
+        self,
+        config: DecoderConfig,
+        blocks: Iterable[Block],
+        norm: RMSNorm | None,
+        rotary: Rotary | None = None,
+    ) -> None:
+        """Blocks past `num_hidden_layers` are draft layers, which `forward` leaves out."""
+        has_padding_id = config.pad_token_id is not None and 0 <= config.pad_token_id < config.vocab_size
+        padding_id = config.pad_token_id if has_padding_id else None
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, padding_id)
+        self.layers = nn.ModuleList(blocks)
+        self.norm = norm
+        self.rotary = rotary or Rotary(config)
+        self.depth = min(config.num_hidden_layers, len(self.layers))
+        self.gradient_checkpointing = False
+        self.post_init()
+
+    def embed(self, input_ids: Tensor, is_trusted: bool = False) -> Tensor:
+        if not is_trusted:
+            check_token_ids(input_ids, getattr(self.embed_tokens, "num_embeddings", self.config.vocab_size))
+        embeddings = self.embed_tokens(input_ids)
+        return embeddings if self.embedding_scale == 1 else embeddings * self.embedding_scale
+
+    def block_arguments(self, index: int) -> dict[str, Any]:
+        """What block `index` needs besides its input."""
+        return {}
+
+    def prepare_cache(self, cache: Cache | None = None, blocks: Sequence[Any] | None = None) -> Cache:
+        """Returns `cache`, or a new one, with a layer for each of `blocks` (by default the model's own)."""
+        if not getattr(self.config, "is_causal", True):
+            raise ValueError("With `is_causal=False` every token sees later ones, so there is no cache or generation.")
+        cache = DynamicCache() if cache is None else cache
+        take_over(cache, lambda ledger: [block.cache_layer(ledger) for block in blocks or self.layers[: self.depth]])
+        return cache
+
+    @accepts_old_cache_name
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | Sequence[int] | None = None,
+        output_router_logits: bool | None = None,
+        feeds_head: bool = False,
+        last_token_only: bool = False,
+        **kwargs: Any,
+    ) -> MoeModelOutputWithPast:
+        """Transformers' usual arguments, with these differences.
+
+        `output_hidden_states` may list indices; the other entries are then None. Unless `feeds_head`, the
+        forward then stops after the last layer needed, and `last_hidden_state` is that layer's output.
+        With `last_token_only` no work is spent on padding, whose outputs mean nothing.
+        """
+        config = self.config
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("Pass exactly one of `input_ids` and `inputs_embeds`.")
+        ledger = None if cache is None else ledger_of(self.prepare_cache(cache))
+        x = inputs_embeds if input_ids is None else self.embed(input_ids, ledger is not None and ledger.is_managed)
+        assert x is not None
+        if x.ndim != 3 or x.numel() == 0 or x.shape[-1] != config.hidden_size:
+            raise ValueError(f"`inputs_embeds` must be [batch, tokens, {config.hidden_size}], not {tuple(x.shape)}.")
+
+        request = config.output_hidden_states if output_hidden_states is None else output_hidden_states
+        selected = selected_states(request, self.depth)
+        depth = max(selected) if selected and not feeds_head else self.depth
+        shape = (x.shape[0], x.shape[1])
+        real = real_tokens(attention_mask, shape, ledger)
+        starts = packed_starts(shape, real, position_ids, kwargs)
+        is_causal = getattr(config, "is_causal", True)
+        can_cache = is_causal and starts is None and depth == self.depth and self.norm is not None
+        is_checkpointed = self.training and self.gradient_checkpointing and torch.is_grad_enabled()
+        if cache is not None and (is_checkpointed or not can_cache):
+            raise ValueError("A `cache` cannot be used with packed sequences, an early exit or checkpointing.")
+        if use_cache is None:
+            use_cache = config.use_cache and not self.training
+        if cache is None and use_cache and can_cache and not is_checkpointed:
+            cache = self.prepare_cache()
+
+        tokens = Tokens(shape, cache, config._attn_implementation)
+        tokens.real = real
+        if config.output_attentions if output_attentions is None else output_attentions:
+            tokens.attentions = []
+        if getattr(config, "output_router_logits", False) if output_router_logits is None else output_router_logits:
+            tokens.router_logits = []
+        shared_padding = None
+        if real is not None and tokens.attentions is None and not self.training:
+            if last_token_only and not selected and real[:, -1].all():
+                shared_padding = ~real
+            elif input_ids is not None and is_causal and not (ledger and ledger.seen):
+                shared_padding = repeated_padding(real, input_ids)
+        tokens.lay_out(self.rotary, x.device, starts, position_ids, shared_padding, config.max_position_embeddings)
+        return self._run_blocks(x, tokens, depth, selected)
+
+    def _run_blocks(self, x: Tensor, tokens: Tokens, depth: int, selected: set[int]) -> MoeModelOutputWithPast:
+        states: list[Tensor | None] = [None] * (self.depth + 1)
+        router_logits = []
+        x = tokens.gather(x)
+        for index, block in zip(range(depth), self.layers, strict=False):
+            if index in selected:
+                states[index] = tokens.scatter(x)
+            x = block(x, tokens, **self.block_arguments(index))
+            if isinstance(x, tuple):
+                x, logits = x
+                router_logits.append(logits if tokens.stand_ins is None else tokens.scatter(logits[None]).flatten(0, 1))
+        if depth == self.depth and self.norm is not None:
+            x = self.norm(x)
+        if x.dtype == torch.float16 and not (tokens.ledger and tokens.ledger.is_managed) and not x.isfinite().all():
+            raise FloatingPointError("The activations overflowed float16. Load the model in bfloat16 or float32.")
+        tokens.finish()
+        x = tokens.scatter(x)
+        if depth in selected:
+            states[depth] = x
+        return MoeModelOutputWithPast(
+            last_hidden_state=x,
+            cache=tokens.cache,
+            hidden_states=tuple(states) if selected else None,
+            attentions=None if tokens.attentions is None else tuple(tokens.attentions),
+            router_logits=tuple(router_logits) or None,
+        )

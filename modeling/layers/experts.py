@@ -1,0 +1,98 @@
+"""Routers, stacked experts, and the mixture that joins them with an optional shared expert."""
+
+import torch
+from torch import Tensor, nn
+
+from ...hub_kernels.experts.op import routed_experts
+from ...hub_kernels.norm.op import rms_norm
+from ...hub_kernels.operands import Activation, ExpertWeights, Routing, SharedExpert, Weight
+from ...hub_kernels.projection.reference import add_scaled
+from ...hub_kernels.routing.op import route
+from .linear import UNFUSED, Branch, Fused, Projection, apply_linears, weights_of
+from .mlp import GatedMLP
+from .plain import is_plain
+from .tokens import Tokens
+
+
+class Router(Projection):
+    """Gives the logits of the experts. Sigmoid routers compute them in float32."""
+
+    def __init__(self, hidden_size: int, experts: int, routing: Routing, bias: bool = False) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(experts, hidden_size))
+        self.bias = nn.Parameter(torch.empty(experts)) if bias else None
+        self.routing = routing
+        self.in_float32 = routing.sigmoid
+
+
+class StackedExperts(nn.Module):
+    """All experts of a layer as stacked parameters. Subclasses say how they are stored."""
+
+    def operand(self) -> ExpertWeights:
+        raise NotImplementedError
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """The weighted sum of the chosen experts [N, K] on tokens [N, D], under Transformers' argument names."""
+        return routed_experts(hidden_states, top_k_index, top_k_weights, self.operand())
+
+
+class Experts(StackedExperts):
+    def __init__(self, experts: int, hidden_size: int, inner_size: int, activation: Activation) -> None:
+        super().__init__()
+        self.gate_up_proj = nn.Parameter(torch.empty(experts, 2 * inner_size, hidden_size))
+        self.down_proj = nn.Parameter(torch.empty(experts, hidden_size, inner_size))
+        self.activation = activation
+
+    def operand(self) -> ExpertWeights:
+        return ExpertWeights(Weight(self.gate_up_proj), Weight(self.down_proj), self.activation)
+
+
+class Mixture(Branch):
+    """A feed-forward branch made of experts. Families name its parts and pass them to `mix`."""
+
+    def mix(
+        self,
+        x: Tensor,
+        tokens: Tokens,
+        fused: Fused,
+        router: Router,
+        experts: StackedExperts,
+        shared: GatedMLP | None = None,
+        shared_gate: nn.Module | None = None,
+        choice_bias: Tensor | None = None,
+    ) -> Tensor:
+        """Sum of the chosen experts by their routing weights + sigmoid(shared_gate x) * shared(x)."""
+        shape = x.shape
+        x, fused = fused.for_several_readers(x.flatten(0, -2))
+        residual = None if fused.residual is None else fused.residual.flatten(0, -2)
+        logits, *gate = apply_linears(x, [router] if shared_gate is None else [router, shared_gate], fused.norm)
+        if tokens.router_logits is not None:
+            tokens.router_logits.append(logits)
+        ids, weights = route(logits, getattr(router, "base_layer", router).routing, choice_bias)
+
+        can_fuse = is_plain(experts, StackedExperts) and next(experts.parameters()).device == x.device
+        shared_operand = None
+        if can_fuse and shared is not None and is_plain(shared, GatedMLP):
+            if matrices := weights_of([shared.gate_proj, shared.up_proj, shared.down_proj], x):
+                shared_operand = SharedExpert(matrices[0], matrices[1], matrices[2], gate[0] if gate else None)
+        if shared is not None and shared_operand is None:
+            extra = shared(rms_norm(x, fused.norm))
+            residual = add_scaled(residual, torch.sigmoid(gate[0]) * extra if gate else extra, fused.scale)
+
+        if can_fuse:
+            out = routed_experts(x, ids, weights, experts.operand(), shared_operand, fused.norm, residual, fused.scale)
+        else:
+            out = add_scaled(residual, experts(rms_norm(x, fused.norm), ids, weights).to(x.device), fused.scale)
+        return out.view(shape)
+
+
+class RoutedMLP(Mixture):
+    """The usual naming: a router called `gate`, and `experts`."""
+
+    def __init__(self, hidden_size: int, inner_size: int, experts: int, routing: Routing, activation: Activation):
+        super().__init__()
+        self.gate = Router(hidden_size, experts, routing)
+        self.experts = Experts(experts, hidden_size, inner_size, activation)
+
+    def forward(self, x: Tensor, tokens: Tokens, fused: Fused = UNFUSED) -> Tensor:
+        return self.mix(x, tokens, fused, self.gate, self.experts)

@@ -1,0 +1,38 @@
+"""The one place that decides whether a module's weights may be used directly, instead of calling it."""
+
+import contextlib
+from collections.abc import Iterator
+
+from accelerate.hooks import AlignDevicesHook
+from accelerate.utils import align_module_device
+from torch import nn
+from torch.nn.modules import module as torch_modules
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether calling the module does more than its class's `forward`, other than moving its input."""
+    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
+        return True
+    if "forward" not in module.__dict__:
+        return False
+    hook = module.__dict__.get("_hf_hook")
+    return type(hook) is not AlignDevicesHook or hook.offload or hook.io_same_device
+
+
+def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether the module computes what `kind` does: it is not wrapped, hooked, offloaded, quantised or sharded."""
+    if type(module).forward is not kind.forward or is_intercepted(module) or "parametrizations" in module._modules:
+        return False
+    return all(parameter is None or type(parameter) is nn.Parameter for parameter in module._parameters.values())
+
+
+@contextlib.contextmanager
+def weights_at_hand(*modules: nn.Module) -> Iterator[None]:
+    """Brings back the offloaded weights of modules that only hold parameters and are never called."""
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            if "_hf_hook" in module.__dict__:
+                stack.enter_context(align_module_device(module))
+        yield

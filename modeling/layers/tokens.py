@@ -1,0 +1,190 @@
+"""Turns a forward's arguments into the one object that its layers receive."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from ...hub_kernels.operands import Rotation
+from .cache import ledger_of
+from .ledger import MAX_STEP_TOKENS, Ledger
+from .rotary import Rotary
+from .sequences import Sequences
+
+
+class Tokens:
+    """One forward's tokens: their sequences, rotary angles and cache, and what the layers should record.
+
+    A *step* adds a few real tokens to a filled cache without a gradient. Nothing about it is computed on
+    the host, so it can be captured in a graph, and `sequences` is None.
+    """
+
+    def __init__(self, shape: tuple[int, int], cache: Cache | None, backend: str) -> None:
+        self.shape = shape
+        self.cache = cache
+        self.ledger: Ledger | None = None if cache is None else ledger_of(cache)
+        self.backend = backend
+        self.real: np.ndarray | None = None  # bool [B, T], if there is padding
+        self.sequences: Sequences | None = None
+        self.attentions: list[Tensor] | None = None
+        self.router_logits: list[Tensor] | None = None
+        self.stand_ins: Tensor | None = None  # [B * T]: the computed token that serves each place, if some are shared
+        self._computed: Tensor | None = None
+        self._given_positions: Tensor | None = None
+        self._rotation: Rotation
+
+    def rotation(self, device: torch.device) -> Rotation:
+        if self._rotation.cos.device == device:
+            return self._rotation
+        return self._rotation._replace(cos=self._rotation.cos.to(device), sin=self._rotation.sin.to(device))
+
+    def gather(self, x: Tensor) -> Tensor:
+        """[B, T, ...] to the tokens that are computed: unchanged, or [1, N, ...]."""
+        return x if self._computed is None else x.flatten(0, 1)[self._computed.to(x.device)][None]
+
+    def scatter(self, x: Tensor) -> Tensor:
+        """The inverse of `gather`."""
+        return x if self.stand_ins is None else x[0, self.stand_ins.to(x.device)].unflatten(0, self.shape)
+
+    def finish(self) -> None:
+        """Counts the tokens as cached. Until then a failed forward has added nothing."""
+        if self.ledger is None or self.ledger.counters is None:
+            return
+        counters = self.ledger.counters
+        if self.sequences is None:
+            counters += self.shape[1]
+        else:
+            counters += torch.from_numpy(self.sequences.counts).to(counters)
+        if self._given_positions is not None:
+            latest = self._given_positions.amax(0)  # [B, T]
+            if self.real is not None:
+                latest = latest.masked_fill(~torch.from_numpy(self.real).to(latest.device), -1)
+            latest = latest.amax(-1).to(counters)
+            counters[1] = torch.where(latest < 0, counters[1], latest + 1)
+        if not self.ledger.is_managed:
+            self.ledger.add_columns(self.shape[1], self.real)
+        if self.sequences is not None and self.ledger.is_recurrent and not self.ledger.is_recording:
+            self.ledger.floor = self.ledger.seen
+
+    @torch.compiler.disable
+    def lay_out(
+        self,
+        rotary: Rotary,
+        device: torch.device,
+        starts: np.ndarray | None,
+        position_ids: Tensor | None,
+        shared_padding: np.ndarray | None,
+        limit: int,
+    ) -> None:
+        """Works out the sequences and the rotation. One token stands in for all those in `shared_padding`."""
+        rows, columns = self.shape
+        ledger = self.ledger
+        is_step = ledger is not None and ledger.seen > 0 and columns <= MAX_STEP_TOKENS and self.real is None
+        is_step = is_step and not torch.is_grad_enabled() and self.attentions is None and self.backend != "eager"
+        past = None
+        if ledger is not None and not ledger.is_managed:
+            ledger.open(rows, device)
+            past = ledger.real_counts()
+        if not is_step:
+            self._describe_sequences(starts, past, shared_padding, device)
+        if ledger is None or not ledger.is_managed:
+            new = columns if self.sequences is None else self.sequences.counts
+            longest = int(np.max(new if past is None else past + new))
+            if longest > limit:
+                raise ValueError(
+                    f"A sequence of {longest:,} tokens is past the model's context limit of {limit:,}. To run it all "
+                    "the same, pass a larger `max_position_embeddings` to `from_pretrained`."
+                )
+            if ledger is not None:
+                ledger.reserve(max(longest, 1))
+        self._rotation = rotary(self._positions(position_ids, device))
+
+    def _describe_sequences(
+        self, starts: np.ndarray | None, past: np.ndarray | None, shared: np.ndarray | None, device: torch.device
+    ) -> None:
+        if starts is None:
+            starts = np.zeros(self.shape, dtype=bool)
+            starts[:, 0] = True
+        computed = None
+        if shared is not None and shared.sum() > 1:
+            computed = ~shared
+            computed.flat[shared.argmax()] = True
+            place = np.cumsum(computed) - 1
+            self.stand_ins = torch.from_numpy(np.where(shared.ravel(), place[shared.argmax()], place)).to(device)
+            self._computed = torch.from_numpy(np.flatnonzero(computed)).to(device)
+        real = np.ones(self.shape, dtype=bool) if self.real is None else self.real
+        self.sequences = Sequences(real, starts, past, computed)
+
+    def _positions(self, position_ids: Tensor | None, device: torch.device) -> Tensor:
+        """[N, axes], where text has one axis and images have three."""
+        if position_ids is not None:
+            given = position_ids.to(device)
+            self._given_positions = (given if given.ndim == 3 else given[None]).expand(-1, *self.shape)
+            return self.gather(self._given_positions.permute(1, 2, 0)).flatten(0, 1)
+        following = None if self.ledger is None or self.ledger.counters is None else self.ledger.counters[1]
+        if self.sequences is None:
+            assert following is not None
+            if self.shape[1] == 1:
+                return following[:, None]
+            return (following[:, None] + torch.arange(self.shape[1], device=device, dtype=torch.int32)).view(-1, 1)
+        positions = torch.from_numpy(self.sequences.positions).to(device)
+        if following is not None and self.sequences.past.any():
+            positions = positions + following[torch.from_numpy(self.sequences.owner).to(device)]
+        return positions[:, None]
+
+
+@torch.compiler.disable
+def real_tokens(attention_mask: Tensor | None, shape: tuple[int, int], ledger: Ledger | None) -> np.ndarray | None:
+    """Which new tokens are real, or None if all are."""
+    if attention_mask is None:
+        return None
+    seen = 0 if ledger is None else ledger.seen
+    expected = (shape[0], seen + shape[1])
+    if not isinstance(attention_mask, Tensor) or tuple(attention_mask.shape) != expected:
+        found = tuple(attention_mask.shape) if isinstance(attention_mask, Tensor) else type(attention_mask).__name__
+        raise ValueError(
+            f"`attention_mask` is {found}, but must have the shape {expected}: one row per input row, and one "
+            f"column for each of the {seen} cached and {shape[1]} new tokens."
+        )
+    real = (attention_mask != 0).cpu().numpy()
+    if ledger is not None and seen and ledger.rows == shape[0] and not ledger.agrees_with(real):
+        raise ValueError("`attention_mask` marks cached tokens differently than when they were cached.")
+    return None if real[:, seen:].all() else real[:, seen:]
+
+
+@torch.compiler.disable
+def packed_starts(
+    shape: tuple[int, int], real: np.ndarray | None, position_ids: Tensor | None, hints: dict[str, Any]
+) -> np.ndarray | None:
+    """Where sequences start, as bool [B, T], if some row holds more than one."""
+    if position_ids is not None:
+        batch_shape = position_ids.shape[-2:]
+        if position_ids.ndim not in (2, 3) or batch_shape not in (shape, (1, shape[1])):
+            raise ValueError(f"`position_ids` has the shape {tuple(position_ids.shape)}, but the input has {shape}.")
+    if shape[1] == 1:
+        return None
+    starts = np.zeros(shape, dtype=bool)
+    if hints.get("cu_seq_lens_q") is not None:
+        boundaries = hints["cu_seq_lens_q"].cpu().numpy().ravel()
+        starts.flat[boundaries[boundaries < starts.size]] = True
+    elif hints.get("seq_idx") is not None:
+        starts[:, 1:] = np.diff(hints["seq_idx"].cpu().numpy()) != 0
+    elif position_ids is not None and position_ids.ndim == 2:  # Three axes are an image's, whose positions repeat.
+        positions = np.broadcast_to(position_ids.cpu().numpy(), shape)
+        for row in range(shape[0]):
+            columns = np.arange(shape[1]) if real is None else np.flatnonzero(real[row])
+            starts[row, columns[1:]] = np.diff(positions[row, columns]) <= 0
+    if not starts[:, 1:].any():
+        return None
+    starts[:, 0] = True
+    return starts
+
+
+@torch.compiler.disable
+def repeated_padding(real: np.ndarray, input_ids: Tensor) -> np.ndarray:
+    """The padding before each row's first real token that has one id. It sees nothing, so its results are equal."""
+    leading = ~np.logical_or.accumulate(real, axis=1)
+    ids = input_ids.cpu().numpy()
+    return leading & (ids == ids.flat[leading.argmax()])

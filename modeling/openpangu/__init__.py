@@ -1,0 +1,1 @@
+"""openPangu's three architectures."""

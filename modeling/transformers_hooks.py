@@ -1,0 +1,183 @@
+"""Every private hook of Transformers' models that this code overrides. When an upgrade breaks something, look here."""
+
+import os
+import re
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
+from transformers.conversion_mapping import register_checkpoint_conversion_mapping
+from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter, WeightRenaming
+
+from ..hub_kernels.backend import is_recording_choices
+from .generation.loop import DecodeLoop
+from .generation.request import Request
+from .layers.cache import ledger_of
+from .layers.strict_loading import check_shapes
+
+CACHE_IMPLEMENTATIONS = (None, "dynamic", "static")
+
+
+class CheckpointNames(PreTrainedModel):
+    """Maps between the published tensor names and the modules, on loading and back on saving."""
+
+    # The gate, up and down matrices of experts that are stored one by one.
+    stored_expert_names: tuple[str, str, str] | None = None
+    # Published prefixes and their module paths. They go with each call: registered under a name that
+    # Transformers also has, they would damage the stock model.
+    stored_prefixes: dict[str, str] = {}
+
+    @classmethod
+    def expert_converters(cls) -> list[WeightConverter]:
+        if cls.stored_expert_names is None:
+            return []
+        gate, up, down = (f"mlp.experts.*.{name}.weight" for name in cls.stored_expert_names)
+        return [
+            WeightConverter([gate, up], "mlp.experts.gate_up_proj", operations=[MergeModulelist(0), Concatenate(1)]),
+            WeightConverter(down, "mlp.experts.down_proj", operations=[MergeModulelist(0)]),
+        ]
+
+    @classmethod
+    def prefix_patterns(cls) -> dict[str, str]:
+        return {f"^{re.escape(stored)}": path for stored, path in cls.stored_prefixes.items()}
+
+    @classmethod
+    def with_published_names(cls, load_arguments: dict[str, Any]) -> dict[str, Any]:
+        if converters := cls.expert_converters():
+            # On every load, since another version of this code may have registered its own in between.
+            register_checkpoint_conversion_mapping(cls.config_class.model_type, converters, overwrite=True)
+        if not cls.stored_prefixes:
+            return load_arguments
+        return load_arguments | {"key_mapping": (load_arguments.get("key_mapping") or {}) | cls.prefix_patterns()}
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        if getattr(self, "_weight_conversions", None) is None or self.stored_prefixes:
+            renamings = [WeightRenaming(stored, path) for stored, path in self.prefix_patterns().items()]
+            # Mobius stores its banks stacked, under names that the patterns do not match.
+            self._weight_conversions = [*renamings, *self.expert_converters()]
+        super().save_pretrained(save_directory, *args, **kwargs)
+
+    @staticmethod
+    def _finalize_model_loading(model: PreTrainedModel, load_config: Any, loading_info: Any) -> Any:
+        mismatched = () if load_config.ignore_mismatched_sizes else loading_info.mismatched_keys
+        check_shapes(mismatched, loading_info.conversion_errors)
+        return PreTrainedModel._finalize_model_loading(model, load_config, loading_info)
+
+
+class FleetGenerationMixin(GenerationMixin):
+    """Sends greedy search and sampling through `DecodeLoop`, and gives every other mode a cache that fits."""
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self.sessions.clear()  # `.to()` and its kin: graphs would be stale, and their memory is wanted back.
+        return super()._apply(*args, **kwargs)
+
+    def _prepare_position_ids_for_generation(
+        self, inputs_tensor: Tensor, model_kwargs: dict[str, Any]
+    ) -> Tensor | None:
+        """The model counts text positions itself. Those of images must be found while their grids are at hand."""
+        if not hasattr(self.model, "prompt_positions"):
+            return None
+        ids = model_kwargs.get("input_ids") if inputs_tensor.is_floating_point() else inputs_tensor
+        arguments = model_kwargs | {"input_ids": ids if ids is not None and ids.numel() else None}
+        return self.model.prompt_positions(**arguments)
+
+    def _prepare_cache_for_generation(
+        self,
+        generation_config: GenerationConfig,
+        model_kwargs: dict[str, Any],
+        generation_mode: Any,
+        batch_size: int,
+        max_cache_length: int,
+    ) -> None:
+        if self.lm_head is None:
+            raise ValueError("A model loaded with `encoder_layers` has no head and cannot generate.")
+        if generation_config.cache_implementation not in CACHE_IMPLEMENTATIONS:
+            raise ValueError(
+                f"`cache_implementation` is {generation_config.cache_implementation!r}; allowed values are "
+                f"{', '.join(map(repr, CACHE_IMPLEMENTATIONS))}."
+            )
+        mask, given = model_kwargs.get("attention_mask"), model_kwargs.get("cache")
+        cache = self.text_stack.prepare_cache(given)
+        if given is not None:
+            cache._is_user_defined = True
+        if given is not None or generation_config.use_cache is not False:
+            model_kwargs["cache"] = cache
+        if generation_config.is_assistant:
+            cache.activate_past_recording(recurrent_states_to_keep=2 * (generation_config.num_assistant_tokens or 0))
+
+        # Stop at the context limit. The last token is never fed, so it may lie just past it.
+        padding = 0 if mask is None else int((mask == 0).sum(-1).min())
+        excess = max_cache_length + 1 - padding - self.text_stack.config.max_position_embeddings
+        generation_config.max_length -= max(excess, 0)
+
+    def _prefill(
+        self, input_ids: Tensor, generation_config: GenerationConfig, model_kwargs: dict[str, Any], **kwargs: Any
+    ) -> Any:
+        cache, mask = model_kwargs.get("cache"), model_kwargs.get("attention_mask")
+        ledger = None if cache is None else ledger_of(cache)
+        if input_ids.shape[1] == 0 and model_kwargs.get("inputs_embeds") is None:
+            raise ValueError("The prompt is empty; it needs at least one token.")
+        columns = getattr(generation_config, "_mask_length", None) if mask is None else mask.shape[1]
+        if ledger is not None and not ledger.seen and model_kwargs.get("inputs_embeds") is None:
+            if columns not in (None, input_ids.shape[1]) and not generation_config.is_assistant:
+                raise ValueError(f"`attention_mask` has {columns} columns, but the prompt has {input_ids.shape[1]}.")
+        elif ledger is not None and columns == input_ids.shape[1] and ledger.rows == len(input_ids):
+            # The whole text is here. If it has no new token, or masks cached ones differently, it is run afresh.
+            if columns <= ledger.seen or (mask is not None and not ledger.agrees_with((mask != 0).cpu().numpy())):
+                ledger.clear()
+        return super()._prefill(input_ids, generation_config, model_kwargs, **kwargs)
+
+    def _sample(
+        self,
+        input_ids: Tensor,
+        logits_processor: LogitsProcessorList,
+        stopping_criteria: StoppingCriteriaList,
+        generation_config: GenerationConfig,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        tokenizer: Any = None,
+        **model_kwargs: Any,
+    ) -> Any:
+        if synced_gpus or self._needs_stock_loop(generation_config, model_kwargs):
+            arguments = (input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer)
+            return super()._sample(*arguments, **model_kwargs)
+        padding = generation_config._pad_token_tensor
+        padding_id = 0 if padding is None else int(padding)
+        request = Request(input_ids, generation_config, logits_processor, stopping_criteria, padding_id, streamer)
+        cache = model_kwargs["cache"]
+        returns_cache = bool(generation_config.return_dict_in_generate) or getattr(cache, "_is_user_defined", False)
+        loop = DecodeLoop(self, request, cache, returns_cache, may_capture=not is_recording_choices())
+        return loop.run(lambda inputs: self._prefill(input_ids, generation_config, inputs), model_kwargs)
+
+    def _needs_stock_loop(self, generation_config: GenerationConfig, model_kwargs: dict[str, Any]) -> bool:
+        wants_internals = generation_config.output_attentions or generation_config.output_hidden_states
+        # Prompt-learning adapters rewrite the inputs of every step.
+        owner = getattr(self.prepare_inputs_for_generation, "__self__", None)
+        learns_prompts = getattr(getattr(owner, "active_peft_config", None), "is_prompt_learning", False)
+        is_eager = self.text_stack.config._attn_implementation == "eager"
+        has_cache = model_kwargs.get("cache") is not None and model_kwargs.get("use_cache") is not False
+        return bool(wants_internals or learns_prompts or is_eager or generation_config.is_assistant or not has_cache)
+
+    def _assisted_decoding(
+        self,
+        input_ids: Tensor,
+        generation_config: GenerationConfig,
+        inputs_tensor: Tensor | None = None,
+        assistant_model: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        if assistant_model is not None or generation_config.assistant_early_exit is not None:
+            if generation_config.assistant_early_exit is not None:
+                raise ValueError(
+                    "`assistant_early_exit` needs a model trained for it, which none of these families is."
+                )
+            kwargs.update(inputs_tensor=inputs_tensor, assistant_model=assistant_model)
+            return super()._assisted_decoding(input_ids, generation_config=generation_config, **kwargs)
+        drafts = generation_config.prompt_lookup_num_tokens
+        if drafts is not None and (not isinstance(drafts, int) or drafts < 1):
+            raise ValueError(f"`prompt_lookup_num_tokens` is {drafts!r}; it must be a positive integer.")
+        if drafts is None and getattr(self, "draft_block", None) is None:
+            raise ValueError(
+                "`use_mtp=True` needs a draft head, which this model lacks. Try `prompt_lookup_num_tokens`."
+            )
+        return self._sample(input_ids, generation_config=generation_config, **kwargs)
