@@ -47,3 +47,20 @@ def export_code(entry: str, folder: str | os.PathLike[str]) -> None:
         path = Path(folder, name)
         path.unlink(missing_ok=True)  # It may be a link into the Hub cache.
         path.write_text(source, encoding="utf-8")
+
+
+def missing_code(folder: Path, auto_map: object) -> list[str]:
+    """Faults of a folder that holds only some of the code that its `auto_map` needs. Nothing is imported."""
+    entries = auto_map.values() if isinstance(auto_map, dict) else ()
+    wanted = {entry.partition(".")[0]: "config.json" for entry in entries if isinstance(entry, str)}
+    present = {path.stem: path for path in folder.glob("*.py") if path.is_file()}
+    pending = [name for name in wanted if name in present]
+    if not pending:
+        return []  # The weights alone are whole too: this package brings the code.
+    while pending:
+        path = present[pending.pop()]
+        for match in RELATIVE_IMPORT.finditer(path.read_text(encoding="utf-8", errors="replace")):
+            if match["dots"] == "." and match["module"] not in wanted:
+                wanted[match["module"]] = path.name
+                pending += [match["module"]] if match["module"] in present else []
+    return [f"{name}.py is missing, and {user} needs it." for name, user in wanted.items() if name not in present]
