@@ -4,21 +4,25 @@ import dataclasses
 import os
 from typing import Any, ClassVar, Self
 
+import torch
 from transformers import PreTrainedConfig
 
 from .export import export_code, flat_name
 from .validation import (
+    MAX_LABELS,
     MAX_LAYERS,
     check_annotated,
     check_choice,
     check_integer,
     check_multiple,
+    check_number,
     check_rope,
     read_config_file,
     report_near_misses,
 )
 
 ACTIVATIONS = ("silu", "fatrelu", "gelu", "relu")
+DTYPES = ("bfloat16", "float16", "float32", "float64")
 STOCK_FIELDS = frozenset(field.name for field in dataclasses.fields(PreTrainedConfig))
 
 
@@ -31,20 +35,22 @@ class FleetConfig(PreTrainedConfig):
     auto_classes: ClassVar[dict[str, str]] = {}
     # Numeric fields must be positive, except these.
     may_be_zero: ClassVar[frozenset[str]] = frozenset()
+    # Keys that have an effect without being fields.
+    other_keys: ClassVar[tuple[str, ...]] = ()
     # Quantised formats that the family keeps packed in memory.
     packed_formats: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self, **kwargs: Any) -> None:
+        self._take_aliases(kwargs)
+        self._check_keys(kwargs)
         # Held under another name, because `quantization_config` would start a stock quantiser.
         quantization = kwargs.get("quantization_config")
         is_packed = isinstance(quantization, dict) and quantization.get("quant_method") in self.packed_formats
         self.packed_weights: dict[str, Any] | None = kwargs.pop("quantization_config") if is_packed else None
 
-        self._take_aliases(kwargs)
-        own_fields = [field for field in dataclasses.fields(self) if field.name not in STOCK_FIELDS]
-        report_near_misses(kwargs, [*(field.name for field in own_fields), "rope_theta", "rope_scaling"])
-        for field in own_fields:
-            if field.name != "pad_token_id":  # Some checkpoints write -1 for "none".
+        for field in dataclasses.fields(self):
+            # Some checkpoints write a `pad_token_id` of -1 for "none".
+            if field.name not in STOCK_FIELDS and (field.name, getattr(self, field.name)) != ("pad_token_id", -1):
                 may_be_zero = field.name in self.may_be_zero or field.name.endswith(("_token_id", "_token_index"))
                 check_annotated(field.name, getattr(self, field.name), field.type, may_be_zero=may_be_zero)
         self.complete(kwargs)
@@ -56,6 +62,20 @@ class FleetConfig(PreTrainedConfig):
 
     def check(self) -> None:
         """Raises if the fields do not describe a model that this code can run."""
+
+    def _check_keys(self, extra: dict[str, Any]) -> None:
+        fields = {field.name for field in dataclasses.fields(self)} - STOCK_FIELDS
+        report_near_misses(extra, [*fields, *self.attribute_map, *self.other_keys])
+        for key in extra:
+            if key == "packed_weights" or (hasattr(type(self), key) and not hasattr(PreTrainedConfig, key)):
+                raise ValueError(f"The config key `{key}` cannot be set: this code works it out itself. Remove it.")
+        for section in self.sub_configs:
+            if not isinstance(getattr(self, section), dict | PreTrainedConfig | None):
+                raise ValueError(f"`{section}` is {getattr(self, section)!r}; it must be an object.")
+        check_integer("num_labels", extra.get("num_labels") or 1, 1, MAX_LABELS)
+        dtype = self.dtype or extra.get("torch_dtype")
+        if isinstance(dtype, str) and not isinstance(getattr(torch, dtype, None), torch.dtype):
+            check_choice("dtype", dtype, DTYPES)
 
     def _take_aliases(self, extra: dict[str, Any]) -> None:
         for alias, name in self.attribute_map.items():
@@ -73,7 +93,7 @@ class FleetConfig(PreTrainedConfig):
     @classmethod
     def apply_overrides(cls, stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
         """Returns `stored` with the overrides that this class knows, which it takes out of `overrides`."""
-        known = {field.name for field in dataclasses.fields(cls)} | set(stored) | set(cls.attribute_map)
+        known = {field.name for field in dataclasses.fields(cls)} | {*stored, *cls.attribute_map, *cls.other_keys}
         known -= STOCK_FIELDS | {"torch_dtype", "quantization_config", *cls.sub_configs}
         values = dict(stored)
         for key in known & set(overrides):
@@ -81,10 +101,11 @@ class FleetConfig(PreTrainedConfig):
             for spelling in (key, *(alias for alias, target in cls.attribute_map.items() if target == name)):
                 values.pop(spelling, None)
             values[name] = overrides.pop(key)
-        if values.get("layer_types") and values.get("num_hidden_layers") != stored.get("num_hidden_layers"):
-            values["layer_types"] = values["layer_types"][: values["num_hidden_layers"]]
         if isinstance(values.get("text_config"), dict):
-            values["text_config"] = cls.sub_configs["text_config"].apply_overrides(values["text_config"], overrides)
+            nested = dict(overrides.pop("text_config")) if isinstance(overrides.get("text_config"), dict) else {}
+            text_class = cls.sub_configs["text_config"]
+            text = text_class.apply_overrides(values["text_config"], overrides)
+            values["text_config"] = text_class.apply_overrides(text, nested) | nested
         return values
 
     @classmethod
@@ -114,6 +135,7 @@ class DecoderConfig(FleetConfig):
 
     keys_to_ignore_at_inference = ["cache", "aux_loss", "router_logits"]
     may_be_zero = frozenset({"attention_dropout", "initializer_range", "router_aux_loss_coef"})
+    other_keys = ("rope_theta", "rope_scaling")
     # Whether the publisher writes `rope_theta` and `rope_scaling` rather than `rope_parameters`.
     has_legacy_rope_keys: ClassVar[bool] = True
 
@@ -163,11 +185,12 @@ class DecoderConfig(FleetConfig):
             raise ValueError(f"`rope_scaling` is {rope!r}; it must be an object with a `rope_type`.")
         kind = rope.get("rope_type", rope.get("type", "default"))
         self.rope_parameters = {**rope, "rope_type": "longrope" if kind == "su" else kind}
+        check_number("partial_rotary_factor", rope.get("partial_rotary_factor", extra.get("partial_rotary_factor", 1)))
 
     def check(self) -> None:
         check_choice("hidden_act", self.hidden_act, ACTIVATIONS)
         check_multiple("num_attention_heads", self.num_attention_heads, "`num_key_value_heads`", self.key_value_heads)
-        check_rope(self.rope, self.rotary_dim)
+        check_rope(self.rope, self.head_size, self.rotary_dim)
 
     def to_dict(self) -> dict[str, Any]:
         values = super().to_dict()
@@ -182,4 +205,15 @@ class DecoderConfig(FleetConfig):
     def apply_overrides(cls, stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
         if "rope_parameters" in overrides:
             stored = {key: value for key, value in stored.items() if key != "rope_scaling"}
-        return super().apply_overrides(stored, overrides)
+        changed = set(overrides)
+        values = super().apply_overrides(stored, overrides)
+        if "rope_scaling" in changed and isinstance(replaced := values.pop("rope_parameters", None), dict):
+            kept = {key: replaced[key] for key in replaced if key.startswith(("rope_theta", "mrope_", "partial_"))}
+            values["rope_parameters"] = kept | (values.pop("rope_scaling") or {})
+        for key in changed & {"rope_theta", "partial_rotary_factor"} & set(values):
+            if isinstance(values.get("rope_parameters"), dict):  # Transformers lets the nested value win.
+                values["rope_parameters"] = values["rope_parameters"] | {key: values[key]}
+        if "num_hidden_layers" in changed and "layer_types" not in changed and values.get("layer_types"):
+            check_integer("num_hidden_layers", values["num_hidden_layers"], 1, MAX_LAYERS)
+            values["layer_types"] = values["layer_types"][: values["num_hidden_layers"]]
+        return values

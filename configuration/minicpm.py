@@ -16,6 +16,7 @@ class MiniCPMConfig(DecoderConfig):
         "AutoModelForSequenceClassification": "MiniCPMForSequenceClassification",
     }
     may_be_zero = DecoderConfig.may_be_zero | {"hidden_act_param", "num_experts", "num_experts_per_tok"}
+    other_keys = (*DecoderConfig.other_keys, "sparse_config")
 
     intermediate_size: int = 4096
     attention_bias: bool = False

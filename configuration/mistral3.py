@@ -6,7 +6,7 @@ from transformers import PixtralVisionConfig
 from transformers.activations import ACT2FN
 
 from .base import DecoderConfig, FleetConfig
-from .validation import MAX_LAYERS, check_choice, check_integer
+from .validation import check_choice, check_integer, check_tower
 
 
 class Mistral3TextConfig(DecoderConfig):
@@ -62,8 +62,10 @@ class Mistral3Config(FleetConfig):
 
     def check(self) -> None:
         check_choice("projector_hidden_act", self.projector_hidden_act, ACT2FN)
-        check_choice("vision_config.hidden_act", self.vision_config.hidden_act, ACT2FN)
-        check_integer("vision_config.num_hidden_layers", self.vision_config.num_hidden_layers, 1, MAX_LAYERS)
+        check_tower(self.vision_config, "num_hidden_layers", ["num_attention_heads", "num_channels"])
+        depth, layers = self.vision_config.num_hidden_layers, self.vision_feature_layer
+        for layer in layers if isinstance(layers, list) and layers else [layers]:
+            check_integer("vision_feature_layer", layer, -depth - 1, depth)
         if self.encoder_layers is not None:
             # The last layer's hidden state is the normalised one, which needs the whole model.
             check_integer("encoder_layers", self.encoder_layers, 1, self.text_config.num_hidden_layers - 1)

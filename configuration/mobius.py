@@ -2,11 +2,18 @@
 
 from typing import Any
 
-from transformers.activations import ACT2FN
 from transformers.models.qwen3_5_moe.configuration_qwen3_5_moe import Qwen3_5MoeVisionConfig
 
 from .base import DecoderConfig, FleetConfig
-from .validation import MAX_LAYERS, check_choice, check_experts, check_integer, check_layer_types, check_multiple
+from .validation import (
+    MAX_LAYERS,
+    check_choice,
+    check_experts,
+    check_integer,
+    check_layer_types,
+    check_multiple,
+    check_tower,
+)
 
 
 class InternS2MobiusTextConfig(DecoderConfig):
@@ -102,6 +109,5 @@ class InternS2MobiusConfig(FleetConfig):
 
     def check(self) -> None:
         vision = self.vision_config
-        check_choice("vision_config.hidden_act", vision.hidden_act, ACT2FN)
-        check_integer("vision_config.depth", vision.depth, 1, MAX_LAYERS)
+        check_tower(vision, "depth", ["num_heads", "in_channels", "spatial_merge_size", "num_position_embeddings"])
         check_choice("vision_config.deepstack_visual_indexes", getattr(vision, "deepstack_visual_indexes", []), [[]])

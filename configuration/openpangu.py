@@ -97,6 +97,13 @@ class PanguExpertsConfig(PanguConfig):
         check_integer("num_mtp_layers", self.num_mtp_layers, 0, MAX_LAYERS)
         check_choice("is_causal", self.is_causal, [True])
 
+    @classmethod
+    def apply_overrides(cls, stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+        if overrides.get("num_hidden_layers") not in (None, stored.get("num_hidden_layers")):
+            # The draft layer is stored as the one after the last, so it goes with the layers that are cut off.
+            stored = super().apply_overrides(stored, {"num_mtp_layers": 0})
+        return super().apply_overrides(stored, overrides)
+
 
 class PanguUltraMoEConfig(PanguExpertsConfig):
     model_type = "pangu_ultra_moe"
@@ -143,7 +150,7 @@ class PanguUltraMoEConfig(PanguExpertsConfig):
         return self.moe_intermediate_size * (self.num_shared_experts or 0)
 
     def is_dense(self, layer: int) -> bool:
-        return layer < min(self.num_dense_layers, self.num_hidden_layers)
+        return layer < self.num_dense_layers
 
     def check(self) -> None:
         super().check()
@@ -155,6 +162,7 @@ class PanguProMoEConfig(PanguExpertsConfig):
     modeling_module = "modeling.openpangu.pro"
     auto_classes = auto_classes_of("PanguProMoEV2")
     attribute_map = {"n_routed_experts": "num_experts", "num_nextn_predict_layers": "num_mtp_layers"}
+    other_keys = (*DecoderConfig.other_keys, "n_shared_experts", "first_k_dense_replace")
 
     hidden_size: int = 4608
     intermediate_size: int = 10240
@@ -184,7 +192,7 @@ class PanguProMoEConfig(PanguExpertsConfig):
         return self.shared_expert_intermediate_size or 0
 
     def is_dense(self, layer: int) -> bool:
-        return layer in (self.mlp_only_layers or []) and layer < self.num_hidden_layers
+        return layer in (self.mlp_only_layers or [])
 
     def complete(self, extra: dict[str, Any]) -> None:
         if "PanguProMoEForCausalLM" in (self.architectures or []):
@@ -206,5 +214,7 @@ class PanguProMoEConfig(PanguExpertsConfig):
     def check(self) -> None:
         super().check()
         check_experts("num_experts", self.num_experts, "num_experts_per_tok", self.num_experts_per_tok)
+        for layer in self.mlp_only_layers or []:
+            check_integer("mlp_only_layers", layer, 0, MAX_LAYERS)
         if self.param_sink_number and self.interleaved_sliding_window is not None:
             raise ValueError("`interleaved_sliding_window` has no agreed meaning together with `param_sink_number`.")

@@ -10,11 +10,15 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
+from transformers.activations import ACT2FN
+
 # Far above any real model, and low enough that a broken file is refused before it costs time or memory.
 MAX_CONFIG_BYTES = 4 << 20
 MAX_CONFIG_DEPTH = 16
 MAX_LAYERS = 1024
 MAX_EXPERTS = 32768
+MAX_LABELS = 1 << 20
+MAX_HEAD_SIZE = 1 << 16
 MAX_SIZE = 1 << 30
 
 ROPE_FIELDS = {
@@ -26,11 +30,11 @@ ROPE_FIELDS = {
 }
 
 
-def read_config_file(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_config_file(path: str | os.PathLike[str], max_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
     """Reads a JSON object within the size and nesting limits."""
     size = Path(path).stat().st_size
-    if size > MAX_CONFIG_BYTES:
-        raise ValueError(f"{path} has {size:,} bytes; a config may have at most {MAX_CONFIG_BYTES:,}.")
+    if size > max_bytes:
+        raise ValueError(f"{path} has {size:,} bytes; a file of its kind may have at most {max_bytes:,}.")
     too_deep = ValueError(f"{path} is nested more than {MAX_CONFIG_DEPTH} levels deep.")
     try:
         values = json.loads(Path(path).read_bytes())
@@ -91,6 +95,15 @@ def check_experts(count_field: str, count: int, top_k_field: str, top_k: int) ->
     check_integer(top_k_field, top_k, 1, count)
 
 
+def check_tower(vision: Any, depth_field: str, size_fields: Iterable[str]) -> None:
+    """Checks the config of a vision tower from Transformers."""
+    check_choice("vision_config.hidden_act", vision.hidden_act, ACT2FN)
+    check_integer(f"vision_config.{depth_field}", getattr(vision, depth_field), 1, MAX_LAYERS)
+    for field in ("hidden_size", "intermediate_size", "patch_size", *size_fields):
+        check_integer(f"vision_config.{field}", getattr(vision, field), 1)
+    check_multiple("vision_config.hidden_size", vision.hidden_size, "its heads", vision.num_attention_heads)
+
+
 def check_layer_types(layer_types: list[str], layers: int, allowed: Collection[str]) -> None:
     for layer_type in layer_types:
         check_choice("layer_types", layer_type, allowed)
@@ -98,12 +111,20 @@ def check_layer_types(layer_types: list[str], layers: int, allowed: Collection[s
         raise ValueError(f"`layer_types` has {len(layer_types)} entries, but `num_hidden_layers` is {layers}.")
 
 
-def check_rope(rope: dict[str, Any], rotary_dim: int) -> None:
+def check_rope(rope: dict[str, Any], head_size: int, rotary_dim: int) -> None:
     check_choice("rope_type", rope["rope_type"], ROPE_FIELDS)
     for field in ("rope_theta", *ROPE_FIELDS[rope["rope_type"]]):
         check_number(field, rope.get(field))
-    if rotary_dim < 2 or rotary_dim % 2:
-        raise ValueError(f"Rotary positions need an even number of channels per head; the config gives {rotary_dim}.")
+    for field in ("beta_fast", "beta_slow", "attention_factor"):
+        if rope.get(field) is not None:
+            check_number(field, rope[field])
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        raise ValueError("YaRN's `mscale` and `mscale_all_dim` are not implemented; state `attention_factor` instead.")
+    check_integer("head_dim", head_size, 2, MAX_HEAD_SIZE)
+    if not 2 <= rotary_dim <= head_size or rotary_dim % 2:
+        raise ValueError(
+            f"The config rotates {rotary_dim} of a head's {head_size} channels, which must be whole pairs."
+        )
     if rope["rope_type"] == "longrope":
         for field in ("short_factor", "long_factor"):
             factors = rope.get(field)

@@ -81,6 +81,8 @@ class Mistral3Model(Mistral3PreTrainedModel, MultimodalModel):
         input_ids: Tensor | None = None,
         pixel_values: Tensor | None = None,
         attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
         inputs_embeds: Tensor | None = None,
         image_sizes: Tensor | None = None,
         mm_encoder_outputs: dict[str, Any] | None = None,
@@ -89,7 +91,8 @@ class Mistral3Model(Mistral3PreTrainedModel, MultimodalModel):
         encoded = dict(mm_encoder_outputs or {})
         if pixel_values is not None:
             encoded["image"] = self.get_image_features(pixel_values, image_sizes)
-        return self.run_text_stack(input_ids, inputs_embeds, encoded, attention_mask=attention_mask, **kwargs)
+        kwargs.update(attention_mask=attention_mask, position_ids=position_ids, cache=cache)
+        return self.run_text_stack(input_ids, inputs_embeds, encoded, **kwargs)
 
 
 STORED_PREFIXES = {

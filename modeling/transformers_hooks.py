@@ -13,9 +13,15 @@ from ..hub_kernels.backend import is_recording_choices
 from .generation.loop import DecodeLoop
 from .generation.request import Request
 from .layers.cache import ledger_of
-from .layers.strict_loading import check_shapes
+from .layers.strict_loading import check_shapes, check_stored_experts, stored_tensors
 
 CACHE_IMPLEMENTATIONS = (None, "dynamic", "static")
+
+
+def mask_columns(generation_config: GenerationConfig, model_kwargs: dict[str, Any]) -> int:
+    """The columns of the whole text, cached or not. `generate` drops a mask without padding and notes its length."""
+    mask = model_kwargs.get("attention_mask")
+    return generation_config._mask_length if mask is None else mask.shape[1]
 
 
 class CheckpointNames(PreTrainedModel):
@@ -51,16 +57,29 @@ class CheckpointNames(PreTrainedModel):
         return load_arguments | {"key_mapping": (load_arguments.get("key_mapping") or {}) | cls.prefix_patterns()}
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
-        if getattr(self, "_weight_conversions", None) is None or self.stored_prefixes:
+        # Transformers would undo only what loading did, and nothing for a new model. A quantiser has its own layout.
+        if getattr(self, "hf_quantizer", None) is None or self.stored_prefixes:
             renamings = [WeightRenaming(stored, path) for stored, path in self.prefix_patterns().items()]
             # Mobius stores its banks stacked, under names that the patterns do not match.
             self._weight_conversions = [*renamings, *self.expert_converters()]
         super().save_pretrained(save_directory, *args, **kwargs)
 
     @staticmethod
+    def _load_pretrained_model(
+        model: Any, state_dict: Any, checkpoint_files: list[str] | None, load_config: Any, **kwargs: Any
+    ) -> Any:
+        if model.stored_expert_names is not None and not load_config.ignore_mismatched_sizes:
+            check_stored_experts(model, state_dict or stored_tensors(checkpoint_files or []), model.stored_expert_names)
+        frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
+        result = PreTrainedModel._load_pretrained_model(model, state_dict, checkpoint_files, load_config, **kwargs)
+        for name in frozen:  # Loading makes every floating-point parameter trainable.
+            model.get_parameter(name).requires_grad_(False)
+        return result
+
+    @staticmethod
     def _finalize_model_loading(model: PreTrainedModel, load_config: Any, loading_info: Any) -> Any:
-        mismatched = () if load_config.ignore_mismatched_sizes else loading_info.mismatched_keys
-        check_shapes(mismatched, loading_info.conversion_errors)
+        if not load_config.ignore_mismatched_sizes:
+            check_shapes(loading_info.mismatched_keys)
         return PreTrainedModel._finalize_model_loading(model, load_config, loading_info)
 
 
@@ -79,7 +98,15 @@ class FleetGenerationMixin(GenerationMixin):
             return None
         ids = model_kwargs.get("input_ids") if inputs_tensor.is_floating_point() else inputs_tensor
         arguments = model_kwargs | {"input_ids": ids if ids is not None and ids.numel() else None}
+        if model_kwargs["attention_mask"].shape[1] == inputs_tensor.shape[1]:
+            arguments["cache"] = None  # The prompt is the whole text, and follows nothing.
         return self.model.prompt_positions(**arguments)
+
+    def _validate_generated_length(
+        self, generation_config: GenerationConfig, input_ids_length: int, *args: Any
+    ) -> None:
+        generation_config._prompt_length = input_ids_length  # The hook that follows is not told.
+        super()._validate_generated_length(generation_config, input_ids_length, *args)
 
     def _prepare_cache_for_generation(
         self,
@@ -105,10 +132,10 @@ class FleetGenerationMixin(GenerationMixin):
         if generation_config.is_assistant:
             cache.activate_past_recording(recurrent_states_to_keep=2 * (generation_config.num_assistant_tokens or 0))
 
-        # Stop at the context limit. The last token is never fed, so it may lie just past it.
-        padding = 0 if mask is None else int((mask == 0).sum(-1).min())
-        excess = max_cache_length + 1 - padding - self.text_stack.config.max_position_embeddings
-        generation_config.max_length -= max(excess, 0)
+        # Stop at the context limit. A prompt that fills the context still gets one token, which is never fed.
+        longest = generation_config._mask_length if mask is None else int((mask != 0).sum(-1).max())
+        room = max(self.text_stack.config.max_position_embeddings - longest, 1)
+        generation_config.max_length = min(generation_config.max_length, generation_config._prompt_length + room)
 
     def _prefill(
         self, input_ids: Tensor, generation_config: GenerationConfig, model_kwargs: dict[str, Any], **kwargs: Any
@@ -117,14 +144,16 @@ class FleetGenerationMixin(GenerationMixin):
         ledger = None if cache is None else ledger_of(cache)
         if input_ids.shape[1] == 0 and model_kwargs.get("inputs_embeds") is None:
             raise ValueError("The prompt is empty; it needs at least one token.")
-        columns = getattr(generation_config, "_mask_length", None) if mask is None else mask.shape[1]
+        columns = mask_columns(generation_config, model_kwargs)
         if ledger is not None and not ledger.seen and model_kwargs.get("inputs_embeds") is None:
-            if columns not in (None, input_ids.shape[1]) and not generation_config.is_assistant:
+            if columns != input_ids.shape[1] and not generation_config.is_assistant:
                 raise ValueError(f"`attention_mask` has {columns} columns, but the prompt has {input_ids.shape[1]}.")
         elif ledger is not None and columns == input_ids.shape[1] and ledger.rows == len(input_ids):
             # The whole text is here. If it has no new token, or masks cached ones differently, it is run afresh.
             if columns <= ledger.seen or (mask is not None and not ledger.agrees_with((mask != 0).cpu().numpy())):
                 ledger.clear()
+            elif encoded := model_kwargs.get("mm_encoder_outputs"):
+                model_kwargs["mm_encoder_outputs"] = self.model.without_cached_features(encoded, input_ids, ledger.seen)
         return super()._prefill(input_ids, generation_config, model_kwargs, **kwargs)
 
     def _sample(
@@ -166,11 +195,14 @@ class FleetGenerationMixin(GenerationMixin):
         assistant_model: Any = None,
         **kwargs: Any,
     ) -> Any:
-        if assistant_model is not None or generation_config.assistant_early_exit is not None:
-            if generation_config.assistant_early_exit is not None:
-                raise ValueError(
-                    "`assistant_early_exit` needs a model trained for it, which none of these families is."
-                )
+        if generation_config.assistant_early_exit is not None:
+            raise ValueError("`assistant_early_exit` needs a model trained for it, which none of these families is.")
+        if assistant_model is not None:
+            if kwargs.get("cache") is not None and kwargs["cache"].get_seq_length():
+                # Transformers' loop begins by feeding all of `input_ids`, cached or not.
+                if mask_columns(generation_config, kwargs) != input_ids.shape[1]:
+                    raise ValueError("With an `assistant_model`, `input_ids` must hold the cached tokens too.")
+                kwargs["cache"].reset()
             kwargs.update(inputs_tensor=inputs_tensor, assistant_model=assistant_model)
             return super()._assisted_decoding(input_ids, generation_config=generation_config, **kwargs)
         drafts = generation_config.prompt_lookup_num_tokens

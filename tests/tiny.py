@@ -22,7 +22,7 @@ COMMON = {
     "eos_token_id": None,
     "pad_token_id": 0,
 }
-MINICPM = {"intermediate_size": 48, "scale_emb": 3, "scale_depth": 1.4, "dim_model_base": 16}
+MINICPM = {"intermediate_size": 48, "scale_emb": 1.5, "scale_depth": 3.0, "dim_model_base": 16}
 GPT_OSS = {"intermediate_size": 64, "head_dim": 16, "sliding_window": 8, "num_local_experts": 4}
 GPT_OSS |= {"num_experts_per_tok": 2, "swiglu_limit": 1.5}
 PANGU_EXPERTS = {"intermediate_size": 48, "moe_intermediate_size": 16, "num_experts_per_tok": 2}

@@ -14,6 +14,8 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer
 
 from .ledger import MAX_STEP_TOKENS, Ledger
 
+FOREIGN_CACHE = "`cache` was filled by another model; pass a new one, or one that this model returned."
+
 
 class RingLayer(CacheLayerMixin):
     """Batch-first buffers, named by `buffer_names`, that follow a ledger."""
@@ -142,6 +144,8 @@ def ledger_of(cache: Cache) -> Ledger | None:
 def take_over(cache: Cache, make_layers: Callable[[Ledger], list[RingLayer]]) -> Ledger:
     """Gives a stock cache the layers of this model, in place, so that its owner's reference stays good."""
     if (ledger := ledger_of(cache)) is not None:
+        if not ledger.is_managed and _layout(cache.layers) != _layout(make_layers(Ledger())):
+            raise ValueError(FOREIGN_CACHE)
         return ledger
     if not isinstance(cache, DynamicCache | StaticCache) or cache.offloading:
         kind = f"an offloaded {type(cache).__name__}" if getattr(cache, "offloading", False) else type(cache).__name__
@@ -157,11 +161,15 @@ def take_over(cache: Cache, make_layers: Callable[[Ledger], list[RingLayer]]) ->
     return ledger
 
 
+def _layout(layers: list[RingLayer]) -> list[tuple]:
+    return [(layer.buffer_names, getattr(layer, "window", None)) for layer in layers]
+
+
 def _import_keys(stock_layers: list[Any], layers: list[RingLayer], ledger: Ledger) -> None:
     """Takes in keys and values that were put there directly, as prefix tuning does."""
     is_plain = all(type(layer) is DynamicLayer for layer in stock_layers) and len(stock_layers) == len(layers)
     if not is_plain or ledger.is_recurrent or ledger.window is not None:
-        raise ValueError("`cache` was filled by another model; pass an empty one, or one that this model returned.")
+        raise ValueError(FOREIGN_CACHE)
     rows, _, columns, _ = stock_layers[0].keys.shape
     ledger.counters = torch.full((2, rows), columns, dtype=torch.int32, device=stock_layers[0].keys.device)
     ledger.add_columns(columns)

@@ -26,6 +26,7 @@ class Ledger:
     def clear(self) -> None:
         self.seen = 0
         self.mask: np.ndarray | None = None  # bool [B, some columns]; the later columns are all real
+        self.jumps: np.ndarray | None = None  # Likewise: how much more than by one each column moved the position.
         self.peak = 0  # The most columns ever held: rings have been overwritten up to there.
         self.floor = 0  # Rings hold nothing from before this column.
         self.is_managed = False  # Set while the decode loop does the reserving and checking.
@@ -73,7 +74,10 @@ class Ledger:
             self.floor = max(self.floor, self.peak - self.spare)
             self.spare = tokens
 
-    def add_columns(self, columns: int, real: np.ndarray | None = None) -> None:
+    def add_columns(self, columns: int, real: np.ndarray | None = None, jumps: np.ndarray | None = None) -> None:
+        if jumps is not None and jumps.any():
+            earlier = jumps[:, :0] if self.jumps is None else self.jumps
+            self.jumps = np.concatenate([np.pad(earlier, ((0, 0), (0, self.seen - earlier.shape[1]))), jumps], axis=1)
         if real is not None:
             self.mask = np.concatenate([self.real_columns(), real], axis=1)
         self.seen += columns
@@ -94,6 +98,9 @@ class Ledger:
         self.seen -= columns
         if self.mask is not None:
             self.mask = self.mask[:, : self.seen]
+        if self.jumps is not None:
+            self.counters[1] -= torch.from_numpy(self.jumps[:, self.seen :].sum(1)).to(self.counters)
+            self.jumps = self.jumps[:, : self.seen]
 
     def _earliest_column(self) -> int:
         if self.is_recurrent:
@@ -107,3 +114,5 @@ class Ledger:
             self.counters = self.counters[:, rows.to(self.counters.device)].contiguous()
         if self.mask is not None:
             self.mask = self.mask[rows.cpu().numpy()]
+        if self.jumps is not None:
+            self.jumps = self.jumps[rows.cpu().numpy()]

@@ -5,10 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_outputs import MoeModelOutputWithPast
+from transformers.modeling_outputs import BaseModelOutputWithPooling, MoeModelOutputWithPast
 
 from .decoder import Decoder
 from .pretrained import FleetPreTrainedModel
+
+
+def joined_features(output: Any) -> Tensor:
+    """[placeholders, D] from the output of a vision tower."""
+    features = output.pooler_output
+    return features.flatten(0, -2) if torch.is_tensor(features) else torch.cat(list(features))
 
 
 class MultimodalModel(FleetPreTrainedModel):
@@ -30,7 +36,7 @@ class MultimodalModel(FleetPreTrainedModel):
             embeddings = inputs_embeds if input_ids is None else self.language_model.embed(input_ids)
             assert embeddings is not None
             for modality, output in encoded.items():
-                embeddings = self._insert(embeddings, input_ids, modality, output.pooler_output)
+                embeddings = self._insert(embeddings, input_ids, modality, joined_features(output))
             input_ids, inputs_embeds = None, embeddings
         for option in ("output_hidden_states", "output_attentions", "return_dict"):
             if kwargs.get(option) is None:
@@ -44,13 +50,22 @@ class MultimodalModel(FleetPreTrainedModel):
         assert embeddings is not None
         return (embeddings == self.language_model.embed(torch.tensor([[token_id]], device=embeddings.device))).all(-1)
 
-    def _insert(self, embeddings: Tensor, input_ids: Tensor | None, modality: str, features: Any) -> Tensor:
+    def without_cached_features(self, encoded: Mapping[str, Any], input_ids: Tensor, seen: int) -> dict[str, Any]:
+        """A processor gives the images of a whole conversation, whose first `seen` columns are already cached."""
+        remaining = dict(encoded)
+        for modality, output in encoded.items():
+            columns = (input_ids == getattr(self.config, f"{modality}_token_id")).nonzero()[:, 1]
+            if output is not None and len(features := joined_features(output)) == len(columns):
+                new = features[columns.to(features.device) >= seen]
+                remaining[modality] = BaseModelOutputWithPooling(pooler_output=(new,)) if len(new) else None
+        return remaining
+
+    def _insert(self, embeddings: Tensor, input_ids: Tensor | None, modality: str, features: Tensor) -> Tensor:
         token_id = getattr(self.config, f"{modality}_token_id")
         places = self.placeholders(embeddings, input_ids, token_id).to(embeddings.device)
-        features = (features.flatten(0, -2) if torch.is_tensor(features) else torch.cat(list(features))).to(embeddings)
         if (count := int(places.sum())) != len(features):
             raise ValueError(
                 f"The prompt has {count} {modality} tokens (id {token_id}), but the {modality}s give "
                 f"{len(features)} features. Build both with the model's processor."
             )
-        return embeddings.masked_scatter(places[..., None], features)
+        return embeddings.masked_scatter(places[..., None], features.to(embeddings))

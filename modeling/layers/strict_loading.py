@@ -2,22 +2,28 @@
 
 import contextlib
 import os
+import pickle
 import re
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
+from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.modeling_utils import load_state_dict
 from transformers.utils import CONFIG_NAME, cached_file
 
 Source = str | os.PathLike[str] | None
 
 HUB_ARGUMENTS = ("cache_dir", "revision", "subfolder", "token")
+READ_ERRORS = (SafetensorError, pickle.UnpicklingError, EOFError, RuntimeError, OSError)
 # Heads of other tasks, and the draft head, which only models with a language head have.
 OPTIONAL_HEADS = re.compile(r"(^|\.)(lm_head|score|mtp)\.")
 NEW_TASK_HEAD = re.compile(r"^score\.")
+STORED_EXPERT = re.compile(r"(?P<stack>.*\.experts\.)(?P<matrix>\d+\.\w+\.weight)")
 NAMES_SHOWN = 8
 
 
@@ -37,33 +43,69 @@ def _stored_config(source: Source, arguments: dict[str, Any]) -> Path | None:
     return None
 
 
+def stored_tensors(files: Iterable[str | Path]) -> dict[str, Tensor]:
+    """The names and shapes in the weight files, as tensors without data."""
+    tensors = {}
+    for path in files:
+        try:
+            # Pickles are mapped rather than read, which their loader does only for the CPU.
+            tensors |= load_state_dict(path, map_location="meta" if str(path).endswith(".safetensors") else "cpu")
+        except pickle.UnpicklingError as error:
+            raise OSError(f"{path} is damaged, or holds more than weights; its code is never run.") from error
+        except READ_ERRORS as error:
+            raise OSError(f"{path} is damaged or cut short: {error}") from error
+    return tensors
+
+
 @contextlib.contextmanager
 def naming_damaged_files(source: Source, arguments: dict[str, Any]) -> Iterator[None]:
+    """The readers' own errors do not say which file they were given."""
     try:
         yield
-    except SafetensorError:
-        config_file = _stored_config(source, arguments)
-        for path in sorted(config_file.parent.glob("*.safetensors")) if config_file else []:
-            try:
-                safe_open(path, framework="pt")
-            except SafetensorError as error:
-                raise OSError(f"{path} is damaged or cut short: {error}") from error
+    except READ_ERRORS:
+        if config_file := _stored_config(source, arguments):
+            folder = config_file.parent
+            stored_tensors(sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin")))
         raise
 
 
-def check_shapes(mismatched: Collection[tuple[str, Any, Any]], unmerged: Collection[str]) -> None:
+def check_shapes(mismatched: Collection[tuple[str, Any, Any]]) -> None:
     """Names the tensors for which Transformers' own errors only point to its log."""
     if mismatched:
         shapes = [f"{name} is {list(found)}, not {list(wanted)}" for name, found, wanted in mismatched]
         raise ValueError(f"The checkpoint's tensors do not fit its config: {listed(shapes)}.")
-    if unmerged:
-        raise ValueError(f"The checkpoint lacks some expert, or has a misshapen one, for {listed(unmerged)}.")
+
+
+def check_stored_experts(model: PreTrainedModel, stored: Mapping[str, Tensor], parts: tuple[str, str, str]) -> None:
+    """Experts stored one by one are stacked in the order found, so a gap in their numbers would go unnoticed."""
+    prefix = f"{model.base_model_prefix}."
+    found: dict[str, dict[str, str]] = defaultdict(dict)  # By stack: the end of each name, and the whole name.
+    for name in stored:
+        if match := STORED_EXPERT.fullmatch(name):
+            found[match["stack"].removeprefix(prefix)][match["matrix"]] = name
+    for path, down in model.named_parameters():
+        names = found.get(path.removeprefix(prefix).removesuffix("down_proj"))
+        if not names or down.ndim != 3:
+            continue
+        count, width, inner = down.shape
+        shapes = dict(zip(parts, [(inner, width), (inner, width), (width, inner)], strict=True))
+        wanted = {f"{expert}.{part}.weight": shape for expert in range(count) for part, shape in shapes.items()}
+        end, name = next(iter(names.items()))
+        if missing := [name.removesuffix(end) + matrix for matrix in wanted.keys() - names]:
+            raise ValueError(f"The checkpoint lacks tensors that its config calls for: {listed(missing)}.")
+        if extra := [names[matrix] for matrix in names.keys() - wanted]:
+            raise ValueError(f"The checkpoint has tensors that its config does not explain: {listed(extra)}.")
+        compared = [(names[matrix], stored[names[matrix]].shape, shape) for matrix, shape in wanted.items()]
+        check_shapes([entry for entry in compared if entry[1] != entry[2]])
 
 
 def check_loaded_tensors(model: PreTrainedModel, report: dict[str, Any], source: Source, arguments: dict) -> None:
     missing = [name for name in report["missing_keys"] if not NEW_TASK_HEAD.search(name)]
     if missing:
-        raise ValueError(f"The checkpoint {source} lacks tensors that its config calls for: {listed(missing)}.")
+        raise ValueError(
+            f"The checkpoint {source} lacks tensors that its config calls for: {listed(missing)}."
+            + _draft_head_hint(model.config.get_text_config(), missing)
+        )
 
     own_heads = {name for name, _ in model.named_children()}
     unexplained = {
@@ -75,6 +117,15 @@ def check_loaded_tensors(model: PreTrainedModel, report: dict[str, Any], source:
         raise ValueError(
             f"The checkpoint {source} has tensors that its config does not explain: {listed(unexplained)}."
         )
+
+
+def _draft_head_hint(config: Any, missing: list[str]) -> str:
+    """Other tools drop the draft head when they save, but leave it in the config."""
+    places = {"mtp_num_hidden_layers": "mtp.", "num_mtp_layers": f"layers.{config.num_hidden_layers}."}
+    for key, place in places.items():
+        if getattr(config, key, 0) and all(place in name for name in missing):
+            return f" They all belong to the draft head; to do without it, pass `{key}=0`."
+    return ""
 
 
 def _not_in_stored_model(names: set[str], model: PreTrainedModel, config_file: Path) -> set[str]:

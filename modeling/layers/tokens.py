@@ -52,21 +52,26 @@ class Tokens:
         """Counts the tokens as cached. Until then a failed forward has added nothing."""
         if self.ledger is None or self.ledger.counters is None:
             return
-        counters = self.ledger.counters
+        counters, jumps = self.ledger.counters, None
+        if self._given_positions is not None:
+            jumps = self._position_jumps(self._given_positions, counters[1])
+            counters[1] += jumps.sum(-1)
         if self.sequences is None:
             counters += self.shape[1]
         else:
             counters += torch.from_numpy(self.sequences.counts).to(counters)
-        if self._given_positions is not None:
-            latest = self._given_positions.amax(0)  # [B, T]
-            if self.real is not None:
-                latest = latest.masked_fill(~torch.from_numpy(self.real).to(latest.device), -1)
-            latest = latest.amax(-1).to(counters)
-            counters[1] = torch.where(latest < 0, counters[1], latest + 1)
         if not self.ledger.is_managed:
-            self.ledger.add_columns(self.shape[1], self.real)
+            self.ledger.add_columns(self.shape[1], self.real, None if jumps is None else jumps.cpu().numpy())
         if self.sequences is not None and self.ledger.is_recurrent and not self.ledger.is_recording:
             self.ledger.floor = self.ledger.seen
+
+    def _position_jumps(self, given: Tensor, before: Tensor) -> Tensor:
+        """[B, T]: how much further than a count of the real tokens each column moves the next position."""
+        following = given.amax(0).to(before) + 1
+        real = 1 if self.real is None else torch.from_numpy(self.real).to(before)
+        following = (following * real).cummax(-1).values
+        following = torch.where(following > 0, following, before[:, None])
+        return following.diff(prepend=before[:, None]) - real
 
     @torch.compiler.disable
     def lay_out(

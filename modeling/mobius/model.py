@@ -57,9 +57,10 @@ class InternS2MobiusModel(InternS2MobiusPreTrainedModel, MultimodalModel):
         attention_mask: Tensor | None = None,
         image_grid_thw: Tensor | None = None,
         video_grid_thw: Tensor | None = None,
+        cache: Cache | None = None,
         **kwargs: Any,
     ) -> Tensor | None:
-        """The (time, height, width) positions [3, B, T] of a prompt, or None if it is only text."""
+        """The (time, height, width) positions [3, B, T] of tokens that follow `cache`, or None for plain text."""
         if image_grid_thw is None and video_grid_thw is None:
             return None
         grids = {self.config.image_token_id: image_grid_thw, self.config.video_token_id: video_grid_thw}
@@ -67,7 +68,13 @@ class InternS2MobiusModel(InternS2MobiusPreTrainedModel, MultimodalModel):
             marks = [token_id * self.placeholders(inputs_embeds, None, token_id) for token_id in grids]
             input_ids = torch.stack(marks).sum(0)
         real = None if attention_mask is None else attention_mask[:, -input_ids.shape[1] :]
-        return multimodal_positions(input_ids, real, grids, self.config.vision_config.spatial_merge_size)
+        if real is not None and real.shape != input_ids.shape:
+            raise ValueError(f"`attention_mask` is {tuple(real.shape)}, but the input is {tuple(input_ids.shape)}.")
+        positions = multimodal_positions(input_ids, real, grids, self.config.vision_config.spatial_merge_size)
+        ledger = None if cache is None else ledger_of(cache)
+        if ledger is None or ledger.counters is None or not ledger.seen:
+            return positions
+        return positions + ledger.counters[1, :, None].to(positions.device)
 
     @accepts_old_cache_name
     def forward(
@@ -89,14 +96,11 @@ class InternS2MobiusModel(InternS2MobiusPreTrainedModel, MultimodalModel):
             encoded["image"] = self.get_image_features(pixel_values, image_grid_thw)
         if pixel_values_videos is not None:
             encoded["video"] = self.get_video_features(pixel_values_videos, video_grid_thw)
-        positions = None
-        if encoded:
-            positions = self.prompt_positions(input_ids, inputs_embeds, attention_mask, image_grid_thw, video_grid_thw)
-        if positions is not None and position_ids is None:
-            ledger = None if cache is None else ledger_of(cache)
-            if ledger is not None and ledger.seen and ledger.counters is not None:
-                positions = positions + ledger.counters[1, :, None].to(positions.device)
-            position_ids = positions
+        if position_ids is None and any(output is not None for output in encoded.values()):
+            grids = image_grid_thw, video_grid_thw
+            position_ids = self.prompt_positions(input_ids, inputs_embeds, attention_mask, *grids, cache)
+            if position_ids is None:
+                raise ValueError("`mm_encoder_outputs` need their `image_grid_thw` or `video_grid_thw` for positions.")
         kwargs.update(attention_mask=attention_mask, position_ids=position_ids, cache=cache)
         return self.run_text_stack(input_ids, inputs_embeds, encoded, **kwargs)
 
