@@ -6,11 +6,15 @@ from torch import Tensor, nn
 
 from ...configuration.base import DecoderConfig
 from ...hub_kernels.attention.op import attention
+from ...hub_kernels.attention.ranges import KeyRanges
 from ...hub_kernels.attention.reference import attention_with_weights
 from ...hub_kernels.attention_step.inputs import AttentionStep
 from ...hub_kernels.attention_step.op import attention_step
+from ...hub_kernels.hub.attention import AttentionNeeds, hub_attention
+from ...hub_kernels.hub.table import ATTENTION_KERNELS
 from ...hub_kernels.operands import NO_SINKS, Sinks
 from ...hub_kernels.rotary.op import rotate
+from ..placement.paged import PagedTokens
 from .cache import KeyValueLayer
 from .ledger import Ledger
 from .linear import UNFUSED, Branch, Fused, apply_linears, apply_output
@@ -40,6 +44,12 @@ class Attention(Branch):
 
     def cache_layer(self, ledger: Ledger) -> KeyValueLayer:
         return KeyValueLayer(ledger, self.sliding_window)
+
+    def needs(self) -> AttentionNeeds:
+        """What a Hub kernel must support to run this layer."""
+        sinks = (getattr(self, name, None) for name in ("sinks", "param_sink_key"))
+        has_sink_logits, has_sink_keys = (isinstance(weight, Tensor) for weight in sinks)
+        return AttentionNeeds(self.head_dim, has_sink_logits, has_sink_keys, self.attention_dropout > 0)
 
     def attend(
         self,
@@ -72,6 +82,8 @@ class Attention(Branch):
     @torch.compiler.disable
     def with_cached(self, k: Tensor, v: Tensor | None, tokens: Tokens) -> tuple[Tensor, Tensor | None]:
         """Caches the real keys and values, and returns them after the cached ones that they can see."""
+        if isinstance(tokens, PagedTokens):
+            return tokens.with_cached(self.layer_idx, k, v)
         sequences = tokens.sequences
         assert sequences is not None
         k, v = sequences.only_real(k), None if v is None else sequences.only_real(v)
@@ -97,12 +109,34 @@ class Attention(Branch):
         ranges = tokens.sequences.key_ranges(self.sliding_window, self.is_causal, q.device)
         dropout = self.attention_dropout if self.training else 0.0
         q, k = q.to(v.dtype), k.to(v.dtype)  # Under autocast, norms leave them in float32.
+        if tokens.attentions is None and tokens.backend in ATTENTION_KERNELS:
+            return self._attend_from_hub((q, k, v), tokens, ranges, sinks, dropout)
         if tokens.attentions is None and tokens.backend != "eager":
             return attention(q, k, v, ranges, self.scaling, sinks, dropout)
         out, weights = attention_with_weights(q, k, v, ranges, self.scaling, sinks, dropout)
         if tokens.attentions is not None:
             tokens.attentions.append(self._weights_by_column(weights, tokens))
         return out
+
+    @torch.compiler.disable
+    def _attend_from_hub(
+        self, qkv: tuple[Tensor, Tensor, Tensor], tokens: Tokens, ranges: KeyRanges, sinks: Sinks, dropout: float
+    ) -> Tensor:
+        (q, k, v), sequences, window = qkv, tokens.sequences, self.sliding_window
+        assert sequences is not None
+        if not sequences.counts.any():
+            return attention(q, k, v, ranges, self.scaling, sinks, dropout)
+        counts = sequences.counts, sequences.counts + sequences.visible_past(window)
+        options = self.scaling, self.is_causal, window, sinks.logits, dropout
+        out = hub_attention(tokens.backend, self.needs(), (sequences.only_real(q), k, v), counts, *options)
+        if not sequences.has_padding:
+            return out
+        # Flash kernels have no place for padding, whose outputs an encoder's user may still read.
+        rows = np.flatnonzero(~sequences.real)
+        index = torch.from_numpy(rows).to(q.device)
+        ranges = KeyRanges(ranges.first[index], ranges.end[index], ranges.on_host[:, rows])
+        padding = attention(q[index], k, v, ranges, self.scaling, sinks, dropout)
+        return sequences.with_padding(out).index_copy(0, index, padding.to(out.dtype))
 
     def _weights_by_column(self, weights: Tensor, tokens: Tokens) -> Tensor:
         """[H, B * T, keys] to Transformers' [B, H, T, columns]."""

@@ -11,8 +11,11 @@ from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 
 from ...configuration.base import DecoderConfig
+from ..placement.paged import PagedTokens, is_paged
+from ..training.idle import with_idle_gradients
 from .block import Block
-from .cache import ledger_of, take_over
+from .cache import RingLayer, ledger_of, take_over
+from .ledger import Ledger
 from .norm import RMSNorm
 from .pretrained import FleetPreTrainedModel
 from .rotary import Rotary
@@ -40,6 +43,11 @@ def check_token_ids(ids: Tensor, vocabulary: int) -> None:
     for extreme in [] if ids.is_meta else torch.stack(ids.aminmax()).tolist():
         if not 0 <= extreme < vocabulary:
             raise ValueError(f"`input_ids` holds {extreme}, but the vocabulary has the ids 0 to {vocabulary - 1}.")
+
+
+def cache_layer(block: Any, ledger: Ledger) -> RingLayer:
+    """In a pipeline, the blocks of other processes are identities, with nothing to cache."""
+    return RingLayer(ledger) if isinstance(block, nn.Identity) else block.cache_layer(ledger)
 
 
 class Decoder(FleetPreTrainedModel):
@@ -80,7 +88,7 @@ class Decoder(FleetPreTrainedModel):
         if not getattr(self.config, "is_causal", True):
             raise ValueError("With `is_causal=False` every token sees later ones, so there is no cache or generation.")
         cache = DynamicCache() if cache is None else cache
-        take_over(cache, lambda ledger: [block.cache_layer(ledger) for block in blocks or self.layers[: self.depth]])
+        take_over(cache, lambda ledger: [cache_layer(block, ledger) for block in blocks or self.layers[: self.depth]])
         return cache
 
     @accepts_old_cache_name
@@ -109,6 +117,12 @@ class Decoder(FleetPreTrainedModel):
         config = self.config
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass exactly one of `input_ids` and `inputs_embeds`.")
+        if cache is not None and is_paged(cache):
+            assert input_ids is not None and position_ids is not None
+            embeddings = self.embed(input_ids)
+            rotation = self.rotary(position_ids.view(-1, 1).to(embeddings.device))
+            paged = PagedTokens(embeddings, cache, config._attn_implementation, rotation, kwargs)
+            return self._run_blocks(embeddings, paged, self.depth, set())
         ledger = None if cache is None else ledger_of(self.prepare_cache(cache))
         x = inputs_embeds if input_ids is None else self.embed(input_ids, ledger is not None and ledger.is_managed)
         assert x is not None
@@ -144,7 +158,11 @@ class Decoder(FleetPreTrainedModel):
             elif input_ids is not None and is_causal and not (ledger and ledger.seen):
                 shared_padding = repeated_padding(real, input_ids)
         tokens.lay_out(self.rotary, x.device, starts, position_ids, shared_padding, config.max_position_embeddings)
-        return self._run_blocks(x, tokens, depth, selected)
+        outputs = self._run_blocks(x, tokens, depth, selected)
+        if self.training and torch.is_grad_enabled():
+            usage = input_ids is not None, kwargs.get("trains_draft_head", False)
+            outputs.last_hidden_state = with_idle_gradients(outputs.last_hidden_state, self, *usage)
+        return outputs
 
     def _run_blocks(self, x: Tensor, tokens: Tokens, depth: int, selected: set[int]) -> MoeModelOutputWithPast:
         states: list[Tensor | None] = [None] * (self.depth + 1)

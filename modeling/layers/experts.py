@@ -1,16 +1,21 @@
 """Routers, stacked experts, and the mixture that joins them with an optional shared expert."""
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from ...hub_kernels.experts.op import routed_experts
+from ...hub_kernels.hub.experts import hub_experts
 from ...hub_kernels.norm.op import rms_norm
 from ...hub_kernels.operands import Activation, ExpertWeights, Routing, SharedExpert, Weight
 from ...hub_kernels.projection.reference import add_scaled
 from ...hub_kernels.routing.op import route
+from ..placement.partial_experts import Adapters, run_local_experts, run_offloaded_experts
 from .linear import UNFUSED, Branch, Fused, Projection, apply_linears, weights_of
 from .mlp import GatedMLP
-from .plain import is_plain
+from .plain import is_only_offloaded, is_plain
 from .tokens import Tokens
 
 
@@ -28,12 +33,34 @@ class Router(Projection):
 class StackedExperts(nn.Module):
     """All experts of a layer as stacked parameters. Subclasses say how they are stored."""
 
+    kernel_layer_name = "Experts"  # in a `kernel_config`
+    implementation = "auto"  # the model's `experts_implementation`
+    _is_expert_parallel = False  # Transformers sets this, and `num_experts` to this process's share.
+
+    @functools.cached_property
+    def num_experts(self) -> int:
+        return len(next(self.parameters()))
+
     def operand(self) -> ExpertWeights:
         raise NotImplementedError
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        if is_only_offloaded(self):
+            return run_offloaded_experts(self, *args, **kwargs)
+        return super().__call__(*args, **kwargs)
+
+    def forward(
+        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, adapters: Adapters = ()
+    ) -> Tensor:
         """The weighted sum of the chosen experts [N, K] on tokens [N, D], under Transformers' argument names."""
-        return routed_experts(hidden_states, top_k_index, top_k_weights, self.operand())
+        if self._is_expert_parallel:
+            return run_local_experts(self.forward_at_hand, self.num_experts, hidden_states, top_k_index, top_k_weights)
+        return self.forward_at_hand(hidden_states, top_k_index, top_k_weights, adapters)
+
+    def forward_at_hand(self, x: Tensor, ids: Tensor, weights: Tensor, adapters: Adapters = ()) -> Tensor:
+        if self.implementation == "auto" or adapters:
+            return routed_experts(x, ids, weights, self.operand()._replace(adapters=adapters))
+        return hub_experts(self.implementation, x, ids, weights, self.operand())
 
 
 class Experts(StackedExperts):
@@ -70,7 +97,8 @@ class Mixture(Branch):
             tokens.router_logits.append(logits)
         ids, weights = route(logits, getattr(router, "base_layer", router).routing, choice_bias)
 
-        can_fuse = is_plain(experts, StackedExperts) and next(experts.parameters()).device == x.device
+        can_fuse = is_plain(experts, StackedExperts) and experts.implementation == "auto"
+        can_fuse = can_fuse and next(experts.parameters()).device == x.device
         shared_operand = None
         if can_fuse and shared is not None and is_plain(shared, GatedMLP):
             if matrices := weights_of([shared.gate_proj, shared.up_proj, shared.down_proj], x):

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Iterator
 
 from accelerate.hooks import AlignDevicesHook
-from accelerate.utils import align_module_device
+from accelerate.utils import align_module_device, has_offloaded_params
 from torch import nn
 from torch.nn.modules import module as torch_modules
 
 
-def is_intercepted(module: nn.Module) -> bool:
+def is_intercepted(module: nn.Module, may_be_offloaded: bool = False) -> bool:
     """Whether calling the module does more than its class's `forward`, other than moving its input."""
     if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
         return True
@@ -18,7 +18,7 @@ def is_intercepted(module: nn.Module) -> bool:
     if "forward" not in module.__dict__:
         return False
     hook = module.__dict__.get("_hf_hook")
-    return type(hook) is not AlignDevicesHook or hook.offload or hook.io_same_device
+    return type(hook) is not AlignDevicesHook or hook.io_same_device or (hook.offload and not may_be_offloaded)
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
@@ -26,6 +26,13 @@ def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     if type(module).forward is not kind.forward or is_intercepted(module) or "parametrizations" in module._modules:
         return False
     return all(parameter is None or type(parameter) is nn.Parameter for parameter in module._parameters.values())
+
+
+def is_only_offloaded(module: nn.Module) -> bool:
+    """Whether the module would be plain if its weights were on the device."""
+    if not has_offloaded_params(module) or is_intercepted(module, may_be_offloaded=True):
+        return False
+    return not module._modules and getattr(module._old_forward, "__func__", None) is type(module).forward
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The base of every model class: initialisation, strict loading and the attention backends on offer."""
+"""The base of every model class: initialisation and strict loading."""
 
 import os
 from typing import Any, Self
@@ -8,12 +8,11 @@ from transformers import PreTrainedModel
 from transformers import initialization as init
 
 from ..transformers_hooks import CheckpointNames
+from ..transformers_placement_hooks import PlacementHooks
 from .strict_loading import check_loaded_tensors, naming_damaged_files
 
-ATTENTION_BACKENDS = ("sdpa", "eager")
 
-
-class FleetPreTrainedModel(CheckpointNames, PreTrainedModel):
+class FleetPreTrainedModel(PlacementHooks, CheckpointNames, PreTrainedModel):
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
     _supports_sdpa = True
@@ -32,13 +31,6 @@ class FleetPreTrainedModel(CheckpointNames, PreTrainedModel):
                 init.constant_(parameter, constants.get(name, 0))
             else:
                 init.normal_(parameter, std=self.config.get_text_config().initializer_range)
-
-    def get_correct_attn_implementation(self, requested_attention: str | None, is_init_check: bool = False) -> str:
-        if requested_attention not in (None, *ATTENTION_BACKENDS):
-            raise ValueError(
-                f"`attn_implementation` is {requested_attention!r}; allowed values are {', '.join(ATTENTION_BACKENDS)}."
-            )
-        return requested_attention or "sdpa"
 
     @classmethod
     def from_pretrained(

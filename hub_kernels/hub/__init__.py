@@ -1,0 +1,1 @@
+"""Kernels from the Hub, and this package's kernels as a Hub repository."""

@@ -1,0 +1,103 @@
+"""Tensor, expert and FSDP plans in Transformers' terms, read off a model's modules."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from transformers.distributed.tensor_parallel import TensorParallelLayer
+
+from ..layers.attention import GroupedQueryAttention
+from ..layers.block import Block
+from ..layers.experts import StackedExperts
+from ..layers.mlp import GatedMLP
+
+Plan = dict[str, str]
+
+SHARED_BY_HEADS = "fleetlm_shared_by_heads"
+MIXER_INPUTS = ("q_proj", "k_proj", "v_proj", "qkv_proj", "q_b_proj", "kv_b_proj", "in_proj_qkv", "in_proj_z")
+MIXER_OUTPUTS = ("o_proj", "out_proj")
+
+
+class SharedByHeads(TensorParallelLayer):
+    """A norm that every process applies to its own heads, so that its gradient is the sum of theirs.
+
+    Transformers' style for this sums `.grad`, which counts accumulated gradients again at every backward pass.
+    """
+
+    @contextlib.contextmanager
+    def context_around_forward(self, module: Any, mesh: Any) -> Iterator[None]:
+        from torch.distributed.tensor import DTensor, Partial, Replicate
+
+        weight = module._parameters["weight"]
+        replicated = DTensor.from_local(weight, mesh, [Replicate()], run_check=False)
+        module._parameters["weight"] = replicated.to_local(grad_placements=[Partial()])
+        try:
+            yield
+        finally:
+            module._parameters["weight"] = weight
+
+
+def _rule(*names: str) -> str:
+    return re.sub(r"\.\d+(?=\.|$)", ".*", ".".join(filter(None, names)))
+
+
+def _are_linear(module: nn.Module, names: tuple[str, ...]) -> bool:
+    """Packed projections are not split: their blocks of scales do not follow the heads."""
+    return all(type(child) is nn.Linear for name, child in module.named_children() if name in names)
+
+
+def _mixer_rules(mixer: Any, config: Any, processes: int) -> Plan:
+    """Each process takes some heads if it can. Else it holds a part of each matrix, and mixes all heads."""
+    if not _are_linear(mixer, MIXER_INPUTS + MIXER_OUTPUTS):
+        return {}
+    is_latent = hasattr(mixer, "kv_b_proj")
+    groups = config.num_attention_heads if is_latent else config.key_value_heads
+    if (is_latent or isinstance(mixer, GroupedQueryAttention)) and groups % processes == 0:
+        rules = dict.fromkeys(MIXER_INPUTS, "colwise") | dict.fromkeys(MIXER_OUTPUTS, "rowwise")
+        rules |= {"q_norm": SHARED_BY_HEADS, "k_norm": SHARED_BY_HEADS, "kv_a_proj_with_mqa": "mla_kv_a_proj"}
+        if "sinks" in mixer._parameters:
+            rules |= {"": "local_params", "sinks": "colwise"}
+    else:
+        rules = dict.fromkeys(MIXER_INPUTS, "colwise_gather_output")
+        rules |= dict.fromkeys(MIXER_OUTPUTS, "rowwise_split_input")
+    return {name: style for name, style in rules.items() if not name or hasattr(mixer, name)}
+
+
+def tensor_plan(model: Any, processes: int) -> Plan:
+    config, plan = model.config.get_text_config(), {}
+    for name, module in model.named_modules():
+        if isinstance(module, Block):
+            rules = _mixer_rules(module.mixer, config, processes)
+            plan |= {_rule(name, module.mixer_name, part): style for part, style in rules.items()}
+        elif isinstance(module, GatedMLP) and _are_linear(module, ("gate_proj", "up_proj", "down_proj")):
+            plan |= {_rule(name, "gate_proj"): "colwise", _rule(name, "up_proj"): "colwise"}
+            plan[_rule(name, "down_proj")] = "rowwise"
+        elif module is model.get_input_embeddings():
+            plan[name] = "embedding_rowwise"
+        elif name == "lm_head":
+            plan[name] = "colwise_gather_output"
+    return plan
+
+
+def expert_plan(model: nn.Module) -> Plan:
+    plan = {}
+    for name, module in model.named_modules():
+        if isinstance(module, StackedExperts):
+            plan |= {_rule(name, part): "grouped_gemm" for part, _ in module.named_parameters(recurse=False)}
+            plan[_rule(name)] = "ep_dispatch_experts"
+    return plan
+
+
+def fsdp_plan(model: nn.Module) -> Plan:
+    """Blocks, banks and vision parts are gathered while they run. The rest stays with the root, for fused ops."""
+
+    def units(module: nn.Module, name: str) -> Iterator[str]:
+        if isinstance(module, Block | StackedExperts) or type(module).__module__.startswith("transformers.models."):
+            yield _rule(name)
+            return
+        for child_name, child in module.named_children():
+            yield from units(child, _rule(name, child_name))
+
+    return dict.fromkeys(units(model, ""), "free_full_weight")
