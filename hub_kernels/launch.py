@@ -20,19 +20,29 @@ if is_triton_available():
     import triton.language as tl
     from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+INTERPRETED = is_interpreted()  # Triton, too, decides this once.
+
 
 class Hardware(NamedTuple):
     processors: int
     shared_bytes: int  # per program
-    is_hopper: bool
+    capability: int  # 90 for an H100; 0 for Triton's interpreter
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == 90
 
 
 @functools.cache
+def _describe(device: torch.device, interpreted: bool) -> Hardware:
+    if interpreted:
+        return Hardware(processors=4, shared_bytes=1 << 20, capability=0)
+    gpu = torch.cuda.get_device_properties(device)
+    return Hardware(gpu.multi_processor_count, gpu.shared_memory_per_block_optin, 10 * gpu.major + gpu.minor)
+
+
 def hardware(device: torch.device) -> Hardware:
-    if is_interpreted():
-        return Hardware(processors=4, shared_bytes=1 << 20, is_hopper=False)
-    properties = torch.cuda.get_device_properties(device)
-    return Hardware(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major == 9)
+    return _describe(device, INTERPRETED)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
@@ -69,3 +79,19 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
         return tl.dot(a, b, total, input_precision="ieee")
     else:
         return tl.dot(a, b, total)
+
+
+@triton.jit
+def prefetch_rows(rows: tl.tensor, BYTES: tl.constexpr, PDL: tl.constexpr) -> None:
+    """Asks L2 for the first `BYTES` after each pointer, which keeps memory busy while the program waits."""
+    if PDL and BYTES >= 128:
+        lines = tl.minimum(tl.arange(0, triton.next_power_of_2(BYTES // 128)), BYTES // 128 - 1)
+        addresses = rows.to(tl.pointer_type(tl.int8))[:, None] + 128 * lines[None, :]
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, False, 1)
+
+
+@triton.jit
+def ordered_bits(x: tl.tensor) -> tl.tensor:
+    """Signed integers that sort as the float32 values `x` do."""
+    bits = tl.where(x == 0, 0, x.to(tl.int32, bitcast=True))
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)

@@ -1,0 +1,80 @@
+"""The end of an expert layer: the weighted sum, the shared expert and the residual."""
+
+import torch
+from torch import Tensor
+
+from ..launch import await_inputs, ceil_div, launch, tl, triton
+
+BLOCK = 1024
+
+
+@triton.jit
+def shared_share(logit: tuple, token: int) -> tl.tensor:
+    """`logit` is (pointer, stride), or None for a shared expert without a gate."""
+    if logit is None:
+        return tl.full([], 1.0, tl.float32)
+    else:
+        return tl.sigmoid(tl.load(logit[0] + token * logit[1]).to(tl.float32))
+
+
+@triton.jit
+def store_sum(
+    routed: tl.tensor,
+    token: int,
+    columns: tl.tensor,
+    extra: tl.tensor,
+    logit: tuple,
+    residual: tl.tensor,
+    out: tl.tensor,
+    scale: float,
+    WIDTH: tl.constexpr,
+) -> None:
+    places, inside = token.to(tl.int64) * WIDTH + columns, columns < WIDTH
+    if extra is not None:
+        routed += shared_share(logit, token) * tl.load(extra + places, inside).to(tl.float32)
+    routed *= scale
+    if residual is not None:
+        routed += tl.load(residual + places, inside).to(tl.float32)
+    tl.store(out + places, routed, inside)
+
+
+@triton.jit
+def _combine(
+    results: tl.tensor,
+    weights: tl.tensor,
+    extra: tl.tensor,
+    logit: tuple,
+    residual: tl.tensor,
+    out: tl.tensor,
+    scale: float,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    token, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    await_inputs(PDL)
+    total = tl.zeros([BLOCK], tl.float32)
+    for slot in tl.static_range(TOP_K):
+        pair = token.to(tl.int64) * TOP_K + slot
+        total += tl.load(weights + pair) * tl.load(results + pair * WIDTH + columns, columns < WIDTH).to(tl.float32)
+    store_sum(total, token, columns, extra, logit, residual, out, scale, WIDTH)
+
+
+def combine_triton(
+    results: Tensor,
+    weights: Tensor,
+    extra: Tensor | None = None,
+    logit: Tensor | None = None,
+    residual: Tensor | None = None,
+    scale: float = 1.0,
+) -> Tensor:
+    """residual + scale * (sum over k of weights[n, k] * results[n * K + k] + sigmoid(logit) * extra)."""
+    (tokens, top_k), width, device = weights.shape, results.shape[1], results.device
+    out = torch.empty(tokens, width, dtype=results.dtype if residual is None else residual.dtype, device=device)
+    launch(
+        _combine, (tokens, ceil_div(width, BLOCK)), device,
+        results, weights.float().contiguous(), extra, None if logit is None else (logit, logit.stride(0)),
+        None if residual is None else residual.contiguous(), out, float(scale), top_k, width, BLOCK,
+    )  # fmt: skip
+    return out

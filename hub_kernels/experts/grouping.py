@@ -1,0 +1,78 @@
+"""Sorts (token, expert) pairs into tiles of one expert each, on the device and in a fixed order."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..launch import await_inputs, launch, power_of_two, tl, triton
+from .tiling import tile_tokens
+
+BLOCK = 1024
+
+
+class Groups(NamedTuple):
+    """There is room for the most tiles that any routing could need; `used` says how many this one has."""
+
+    pairs: Tensor  # int32 [tiles, tile size]: each pair's index n * K + k, or -1
+    experts: Tensor  # int32 [tiles]
+    used: Tensor  # int32 [1]
+    pair_count: int
+
+
+@triton.jit(do_not_specialize=["pair_count"])
+def _count(ids: tl.tensor, counts: tl.tensor, pair_count: int, BLOCK: tl.constexpr, PDL: tl.constexpr) -> None:
+    expert, found = tl.program_id(0), tl.zeros([BLOCK], tl.int32)
+    await_inputs(PDL)
+    for start in range(0, pair_count, BLOCK):
+        pairs = start + tl.arange(0, BLOCK)
+        found += (tl.load(ids + pairs, pairs < pair_count, -1) == expert).to(tl.int32)
+    tl.store(counts + expert, tl.sum(found))
+
+
+@triton.jit(do_not_specialize=["pair_count"])
+def _place(
+    ids: tl.tensor,
+    counts: tl.tensor,
+    places: tl.tensor,
+    tile_experts: tl.tensor,
+    used: tl.tensor,
+    pair_count: int,
+    tile_size: int,
+    EXPERTS: tl.constexpr,
+    BE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
+    await_inputs(PDL)
+    count = tl.load(counts + expert)
+    if (count == 0) & (expert < EXPERTS - 1):
+        return
+    earlier = tl.arange(0, BE)
+    first_tile = tl.sum(tl.cdiv(tl.load(counts + earlier, earlier < expert, 0), tile_size))
+    tiles = tl.cdiv(count, tile_size)
+    if expert == EXPERTS - 1:
+        tl.store(used, first_tile + tiles)
+    for start in range(0, tiles, BLOCK):
+        tl.store(tile_experts + first_tile + start + lanes, expert, start + lanes < tiles)
+    places += first_tile * tile_size
+    tl.store(places + count + lanes, -1, count + lanes < tiles * tile_size)
+    for start in range(0, pair_count, BLOCK):
+        is_mine = (tl.load(ids + start + lanes, start + lanes < pair_count, -1) == expert).to(tl.int32)
+        tl.store(places + tl.cumsum(is_mine, 0) - 1, start + lanes, is_mine == 1)
+        places += tl.sum(is_mine)
+
+
+def group_pairs(ids: Tensor, experts: int) -> Groups:
+    """For `ids` [N, K]. An id that is no expert's is left out."""
+    ids, pairs, device = ids.contiguous(), ids.numel(), ids.device
+    size = tile_tokens(pairs, experts)
+    tiles = min(pairs, pairs // size + experts)
+    places, tile_experts, used, counts = (
+        torch.empty(shape, dtype=torch.int32, device=device) for shape in ((tiles, size), (tiles,), (1,), (experts,))
+    )
+    launch(_count, (experts,), device, ids, counts, pairs, BLOCK)
+    arguments = (ids, counts, places, tile_experts, used, pairs, size, experts, power_of_two(experts), BLOCK)
+    launch(_place, (experts,), device, *arguments)
+    return Groups(places, tile_experts, used, pairs)

@@ -1,0 +1,28 @@
+"""How expert products are cut into programs. The rules come from `benchmarks/tune_kernels.py` on an H100."""
+
+from ..launch import Hardware, power_of_two
+from ..products import Tiling
+
+
+def pair_tiling(weight_format: str, columns: int, is_down: bool, hardware: Hardware) -> Tiling:
+    depth = min(power_of_two(columns, 32), 1024)
+    if not hardware.capability:
+        return Tiling(64, min(depth, 64))  # The interpreter pays per program.
+    if weight_format == "mxfp4":
+        return Tiling(8 if is_down else 16, depth)
+    return Tiling(4 if is_down else 8, depth)
+
+
+def tile_tokens(pairs: int, experts: int) -> int:
+    """Room for about twice an expert's average share, so that most experts need one tile."""
+    average = pairs / experts
+    return 16 if average <= 8 else 32 if average <= 20 else 64 if average <= 96 else 128
+
+
+def grouped_tiling(weight_format: str, tokens: int, columns: int, value_bytes: int, hardware: Hardware) -> Tiling:
+    depth = min(power_of_two(columns, 32), 128 // value_bytes)
+    if not hardware.is_hopper or value_bytes > 2:
+        return Tiling(64, depth, stages=3)
+    if tokens >= 128:
+        return Tiling(256, depth, warps=8, stages=3)
+    return Tiling(128 if tokens >= 64 else 64, 2 * depth, stages=3)
