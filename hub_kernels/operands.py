@@ -76,6 +76,19 @@ class Routing(NamedTuple):
     scale: float = 1.0
 
 
+class LowRank(NamedTuple):
+    """An update scale * b @ a to a stack of matrices, with `a` [E, r, in] and `b` [E, out, r] in any float dtype."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+
+
+class ExpertAdapters(NamedTuple):
+    gate_up: LowRank
+    down: LowRank
+
+
 class ExpertWeights(NamedTuple):
     """`gate_up` [E, 2I, D] has the gate rows and then the up rows, or both interleaved. `down` is [E, D, I]."""
 
@@ -83,6 +96,7 @@ class ExpertWeights(NamedTuple):
     down: Weight
     activation: Activation
     interleaved: bool = False
+    adapters: tuple[ExpertAdapters, ...] = ()
 
 
 class SharedExpert(NamedTuple):

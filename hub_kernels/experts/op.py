@@ -1,7 +1,8 @@
 import torch
 from torch import Tensor
 
-from ..backend import use_triton
+from ..backend import needs_gradient, use_triton
+from ..dtypes import product_dtype
 from ..norm.op import rms_norm
 from ..operands import Activation, ExpertWeights, Norm, SharedExpert
 from ..projection.op import format_obstacle, project_gated, project_onto
@@ -9,9 +10,9 @@ from ..projection.reference import add_scaled
 from .reference import routed_experts_reference
 
 
-def _obstacle(x: Tensor, experts: ExpertWeights) -> str | None:
+def _obstacle(x: Tensor, experts: ExpertWeights, is_autocast: bool) -> str | None:
     for weight in (experts.gate_up, experts.down):
-        if weight.scales is None and weight.data.dtype != x.dtype:
+        if weight.scales is None and weight.data.dtype != x.dtype and not is_autocast:
             return "the experts and their input differ in dtype"
         if weight.data.device != x.device:
             return "the experts and their input are on different devices"
@@ -20,6 +21,29 @@ def _obstacle(x: Tensor, experts: ExpertWeights) -> str | None:
 
 def _shared_output(x: Tensor, shared: SharedExpert, activation: Activation, norm: Norm | None) -> Tensor:
     return project_onto(None, project_gated(x, shared.gate, shared.up, activation, norm), shared.down)
+
+
+def _fused_experts(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    experts: ExpertWeights,
+    shared: SharedExpert | None,
+    norm: Norm | None,
+    residual: Tensor | None,
+    scale: float,
+) -> Tensor:
+    from .grouped_kernel import grouped_experts_triton
+    from .pair_kernel import absorbs_shared, pair_experts_triton, suits_pairs
+
+    by_pairs = suits_pairs(ids, experts)
+    extra = None
+    if shared is not None and not (by_pairs and absorbs_shared(ids, experts, shared)):
+        extra = _shared_output(x, shared, experts.activation, norm)
+    if by_pairs:
+        return pair_experts_triton(x, ids, weights, experts, shared, extra, norm, residual, scale)
+    logit = None if shared is None else shared.logit
+    return grouped_experts_triton(rms_norm(x, norm), ids, weights, experts, extra, logit, residual, scale)
 
 
 @torch.compiler.disable
@@ -37,22 +61,22 @@ def routed_experts(
 
     `x` and `residual` are [N, D]; `ids` and `weights` are [N, K]. The kernels never wait for the host.
     """
-    if use_triton("experts", x, weights, experts, shared, norm, residual, declined=_obstacle(x, experts)):
-        from .grouped_kernel import grouped_experts_triton
-        from .pair_kernel import absorbs_shared, pair_experts_triton, suits_pairs
-
-        by_pairs = suits_pairs(ids, experts)
-        extra = None
-        if shared is not None and not (by_pairs and absorbs_shared(ids, experts, shared)):
-            extra = _shared_output(x, shared, experts.activation, norm)
-        if by_pairs:
-            return pair_experts_triton(x, ids, weights, experts, shared, extra, norm, residual, scale)
-        logit = None if shared is None else shared.logit
-        return grouped_experts_triton(rms_norm(x, norm), ids, weights, experts, extra, logit, residual, scale)
+    is_autocast = torch.is_autocast_enabled(x.device.type)
+    has_kernel = use_triton("experts", x, declined=_obstacle(x, experts, is_autocast), backward=True)
+    is_inference = not (is_autocast or needs_gradient(x, weights, experts, shared, norm, residual))
+    if has_kernel and is_inference and not experts.adapters:
+        return _fused_experts(x, ids, weights, experts, shared, norm, residual, scale)
 
     x = rms_norm(x, norm)
-    out = routed_experts_reference(x, ids, weights, experts)
+    extra = None
+    # The shared expert goes first: a checkpoint's second run can then stop before the routed experts' last product.
     if shared is not None:
         extra = _shared_output(x, shared, experts.activation, None)
-        out = out + (extra if shared.logit is None else torch.sigmoid(shared.logit) * extra)
-    return add_scaled(residual, out, scale)
+        extra = extra if shared.logit is None else torch.sigmoid(shared.logit) * extra
+    if has_kernel:
+        from .differentiable import differentiable_experts
+
+        out = differentiable_experts(x.to(product_dtype(x)), ids, weights, experts)
+    else:
+        out = routed_experts_reference(x, ids, weights, experts)
+    return add_scaled(residual, out if extra is None else out + extra, scale)

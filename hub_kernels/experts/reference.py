@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..activation.reference import activate_reference
 from ..dequantize import dequantize
-from ..operands import ExpertWeights, Weight
+from ..dtypes import product_dtype
+from ..operands import ExpertWeights, LowRank, Weight
 
 MAX_GROUPS = 512  # `grouped_mm` refuses 1,024 groups or more on a GPU.
 UNPACKED_VALUES = 1 << 26  # Packed experts are expanded this many weights at a time.
@@ -58,22 +59,31 @@ class PackedGroupedProduct(torch.autograd.Function):
         return torch.cat([_grouped_product(*group) for group in groups]), None, None
 
 
-def grouped_linear(x: Tensor, weight: Weight, experts: Tensor, counts: list[int]) -> Tensor:
+def _low_rank_product(x: Tensor, update: LowRank, counts: list[int]) -> Tensor:
+    spare = -update.a.shape[1] % 8  # A rank padded with zeros keeps the operands aligned.
+    a, b = F.pad(update.a.to(x.dtype), (0, 0, 0, spare)), F.pad(update.b.to(x.dtype), (0, spare))
+    return _grouped_product(_grouped_product(x, a.mT, counts) * update.scale, b.mT, counts)
+
+
+def grouped_linear(x: Tensor, weight: Weight, updates: list[LowRank], experts: Tensor, counts: list[int]) -> Tensor:
     """Row n of `x` through expert `experts[n]`, which are sorted and occur `counts` times each."""
     if weight.scales is None:
         product = _grouped_product(x, weight.data.to(x.dtype).mT, counts)
     else:
         product = PackedGroupedProduct.apply(x, weight, counts)
+    for update in updates:
+        product = product + _low_rank_product(x, update, counts)
     return product if weight.bias is None else product + weight.bias[experts].to(x.dtype)
 
 
 def routed_experts_reference(x: Tensor, ids: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
-    if torch.is_autocast_enabled(x.device.type):
-        x = x.to(torch.get_autocast_dtype(x.device.type))
+    x = x.to(product_dtype(x))
     sorted_ids, order = ids.flatten().sort(stable=True)
     counts = torch.bincount(sorted_ids, minlength=len(experts.down.data)).tolist()
-    both = grouped_linear(x[order // ids.shape[1]], experts.gate_up, sorted_ids, counts)
+    first, second = [pair.gate_up for pair in experts.adapters], [pair.down for pair in experts.adapters]
+    both = grouped_linear(x[order // ids.shape[1]], experts.gate_up, first, sorted_ids, counts)
     gate, up = (both[:, 0::2], both[:, 1::2]) if experts.interleaved else both.chunk(2, dim=-1)
-    results = grouped_linear(activate_reference(gate, up, experts.activation), experts.down, sorted_ids, counts)
+    inner = activate_reference(gate, up, experts.activation)
+    results = grouped_linear(inner, experts.down, second, sorted_ids, counts)
     by_token = results[order.argsort()].unflatten(0, ids.shape)  # [N, K, D]
     return (by_token * weights[..., None]).sum(1).to(x.dtype)

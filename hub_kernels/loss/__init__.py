@@ -1,0 +1,1 @@
+"""The language head and its cross-entropy, without all the logits."""

@@ -1,0 +1,83 @@
+"""What the models with a head offer to trainers."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.utils import is_peft_available
+
+from ..layers.decoder import Decoder
+from ..layers.experts import Router
+from ..layers.pretrained import FleetPreTrainedModel
+from .balancing import balancing_loss
+
+STORED_EXPERT = re.compile(r"(?P<stack>.*\.experts)\.(?P<expert>\d+)\.(?P<matrix>\w+)\.weight")
+
+
+class Trainable(FleetPreTrainedModel):
+    """A head on a base model. A family's subclass names its `base_class`."""
+
+    base_class: type[FleetPreTrainedModel]
+    peft_task: str
+
+    @property
+    def text_stack(self) -> Decoder:
+        return getattr(self.model, "language_model", self.model)
+
+    def balancing_loss(self, router_logits: tuple[Tensor, ...], attention_mask: Tensor | None) -> Tensor:
+        router = next(module for module in self.text_stack.modules() if isinstance(module, Router))
+        return balancing_loss(router_logits, router.routing, attention_mask)
+
+    def lora_config(
+        self, adapter: str | os.PathLike[str] | None = None, *, expert_rank: int | None = None, **options: Any
+    ) -> Any:
+        """A `peft.LoraConfig(**options)` for the text layers' projections and the experts, packed or not.
+
+        `expert_rank` defaults to `r`, or less if the adapters would need over 4 GiB to train; 0 leaves the
+        experts out. Given the folder of a saved `adapter`, this returns the `config=` with which PEFT loads it.
+        """
+        if not is_peft_available():
+            raise ImportError("`lora_config` needs PEFT: pip install peft")
+        from .lora import new_lora_config, saved_lora_config
+
+        if adapter is None:
+            return new_lora_config(self, expert_rank, {"task_type": self.peft_task} | options)
+        if expert_rank is not None:
+            raise ValueError("A saved adapter has its own ranks, so `expert_rank` cannot be given with it.")
+        return saved_lora_config(adapter, options)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """Also takes the names that `save_pretrained` writes, which is what `Trainer` passes when it resumes."""
+        own = self.state_dict()
+        if all(name in own for name in state_dict):
+            return super().load_state_dict(state_dict, strict, assign)
+        renamed = {}
+        for name, value in state_dict.items():
+            for stored, path in () if name in own else self.stored_prefixes.items():
+                if name.startswith(stored):
+                    name = path + name.removeprefix(stored)
+                    break
+            if place := self._expert_place(name, own):
+                name, part = place
+                if part.shape != value.shape:
+                    raise ValueError(f"An expert of `{name}` is {tuple(value.shape)}, not {tuple(part.shape)}.")
+                # In place, since a shard may hold only some of a stack's experts.
+                with torch.no_grad():
+                    part.copy_(value)
+                value = own[name]
+            renamed[name] = value
+        return super().load_state_dict(renamed, strict, assign)
+
+    def _expert_place(self, name: str, own: dict[str, Tensor]) -> tuple[str, Tensor] | None:
+        """The stacked parameter that holds an expert's stored matrix, and that matrix's part of it."""
+        match, matrices = STORED_EXPERT.fullmatch(name), self.stored_expert_names or ()
+        if match is None or match["matrix"] not in matrices:
+            return None
+        index, expert = matrices.index(match["matrix"]), int(match["expert"])
+        stacked = f"{match['stack']}.{'down_proj' if index == 2 else 'gate_up_proj'}"
+        if stacked not in own or own[stacked].is_meta or expert >= len(own[stacked]):
+            return None
+        return stacked, own[stacked][expert] if index == 2 else own[stacked][expert].chunk(2)[index]
