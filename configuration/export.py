@@ -5,6 +5,7 @@ named from its path (`modeling/layers/cache.py` becomes `modeling_layers_cache.p
 relative imports are rewritten to match.
 """
 
+import hashlib
 import os
 import re
 from pathlib import Path
@@ -43,7 +44,12 @@ def export_code(entry: str, folder: str | os.PathLike[str]) -> None:
     """Writes `entry` and all it imports into `folder`."""
     if IS_FLAT_COPY:
         return  # Transformers itself copies the files of a model that it loaded as remote code.
-    for name, source in flatten_sources(entry).items():
+    sources = flatten_sources(entry)
+    # Transformers gives two folders of one name and one config code the same model class, the first it loaded.
+    # Every config imports this file, so a digest of all the code here keeps different versions apart.
+    digest = hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()
+    sources["configuration_export.py"] += f"\n\n# Digest of the exported code: {digest}\n"
+    for name, source in sources.items():
         path = Path(folder, name)
         path.unlink(missing_ok=True)  # It may be a link into the Hub cache.
         path.write_text(source, encoding="utf-8")

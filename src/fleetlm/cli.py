@@ -6,10 +6,10 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from .commands import chat, convert, inspect
+from .commands import build_kernels, chat, convert, inspect
 
 # Each module has `add_arguments(parser)` and `run(arguments)`, which gives the exit status. Its docstring is the help.
-COMMANDS = {"convert": convert, "inspect": inspect, "chat": chat}
+COMMANDS = {"convert": convert, "inspect": inspect, "chat": chat, "build-kernels": build_kernels}
 INTERRUPTED = 130
 
 

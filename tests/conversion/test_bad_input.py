@@ -181,14 +181,10 @@ def test_no_code_or_reference_to_code_comes_from_the_source(source, tmp_path):
     assert all(data == clean[path] for path, data in written.items() if path.name != "tokenizer_config.json")
 
 
-def test_a_config_cannot_choose_the_exported_code(source, tmp_path, command):
+def test_a_config_cannot_choose_the_exported_code(source, refusal):
     with editing_json(source / "config.json") as config:
-        config |= {"modeling_module": "cli", "auto_classes": {"AutoModel": "main"}}
-    status, _, err = command("convert", source, tmp_path / "out")
-    if status:
-        assert "modeling_module" in err or "auto_classes" in err
-    else:
-        assert read_json(tmp_path / "out" / "config.json")["auto_map"]["AutoModel"] == "modeling_minicpm.MiniCPMModel"
+        config["modeling_module"] = "cli"
+    assert "modeling_module" in refusal(source)
 
 
 def test_source_is_never_changed(source, tmp_path, command):

@@ -14,6 +14,7 @@ from ..conversion_scripts.layouts.published import PUBLISHED
 from ..conversion_scripts.precision import describe_formats, main_dtype
 from ..conversion_scripts.source import Source
 from ..conversion_scripts.tensors import Tensors, dtype_name
+from ..modeling.placement.device_plan import describe_placement, parse_devices
 from .arguments import add_checkpoint, positive_integer
 from .sizes import cache_size, count_parameters, weight_bytes
 
@@ -25,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--context", type=positive_integer, default=DEFAULT_CONTEXT, help="tokens to plan for (default: %(default)s)"
     )
+    parser.add_argument("--devices", help="show how the model would be spread, such as over 0=24GB,1=24GB,cpu=120GB")
 
 
 def _size(count: int) -> str:
@@ -73,6 +75,7 @@ def _token_faults(config: Any, files: Files) -> Iterator[str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    devices = None if arguments.devices is None else parse_devices(arguments.devices)
     source = Source(arguments.source, arguments.revision, download_weights=False)
     checkpoint = Checkpoint(source, recognise(source, to="openpangu"))  # The wider of Llama's two targets.
     faults: list[str] = []
@@ -93,4 +96,6 @@ def run(arguments: argparse.Namespace) -> int:
     rows["Tokenizer"] = f"present, {template} a chat template" if has_tokenizer(files) else "none"
     rows["Faults"] = f"{len(faults):,}" if faults else "none"
     print("\n".join([*(f"{label:<12}{value}" for label, value in rows.items()), *(f"  {fault}" for fault in faults)]))
+    if devices:
+        print("", *describe_placement(checkpoint.blueprint.model.to(dtype), devices), sep="\n")
     return 1 if faults else 0
