@@ -22,7 +22,9 @@ def _weighted_activation(
     both_gradient: tl.tensor,
     weight_gradient: tl.tensor,
     INNER: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    KIND: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
@@ -39,13 +41,13 @@ def _weighted_activation(
         else:
             gate, up = tl.load(both + row + columns, inside, 0.0), tl.load(both + row + INNER + columns, inside, 0.0)
         gate, up = gate.to(tl.float32), up.to(tl.float32)
-        values = gated(gate, up, ACTIVATION[0], ACTIVATION[1], ACTIVATION[2])
+        values = gated(gate, up, KIND, LIMIT, ALPHA)
         if both_gradient is None:
             tl.store(inner + pair * INNER + columns, weight * values, inside)
         else:
             gradient = tl.load(inner + pair * INNER + columns, inside, 0.0).to(tl.float32)
             total += gradient * values
-            by_gate, by_up = gated_slopes(gate, up, ACTIVATION[0], ACTIVATION[1], ACTIVATION[2])
+            by_gate, by_up = gated_slopes(gate, up, KIND, LIMIT, ALPHA)
             by_gate, by_up = weight * gradient * by_gate, weight * gradient * by_up
             if INTERLEAVED:
                 tl.store(both_gradient + row + doubled, tl.interleave(by_gate, by_up), doubled < 2 * INNER)
@@ -59,9 +61,7 @@ def _weighted_activation(
 def _launch(both: Tensor, tensors: tuple[Tensor | None, ...], activation: Activation, interleaved: bool) -> None:
     width = both.shape[1] // 2
     block = min(power_of_two(width, 32), MAX_BLOCK)
-    launch(
-        _weighted_activation, (len(both),), both.device, both, *tensors, width, tuple(activation), interleaved, block
-    )
+    launch(_weighted_activation, (len(both),), both.device, both, *tensors, width, *activation, interleaved, block)
 
 
 class WeightedActivation(torch.autograd.Function):

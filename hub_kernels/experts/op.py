@@ -43,7 +43,7 @@ def _fused_experts(
     if by_pairs:
         return pair_experts_triton(x, ids, weights, experts, shared, extra, norm, residual, scale)
     logit = None if shared is None else shared.logit
-    return grouped_experts_triton(rms_norm(x, norm), ids, weights, experts, extra, logit, residual, scale)
+    return grouped_experts_triton(x, ids, weights, experts, extra, logit, norm, residual, scale)
 
 
 @torch.compiler.disable

@@ -49,7 +49,7 @@ def _tile_bounds(groups: Groups, experts: int) -> Tensor:
 
 
 def outer_product(left: Tensor, right: Tensor, groups: Groups, experts: int, dtype: torch.dtype) -> Tensor:
-    """[E, L, R]: the sum over each expert's pairs of left [.., L] x right [.., R], which have a row per token or pair."""
+    """[E, L, R]: for each expert, the sum of its pairs' outer products. Each side has a row per token or pair."""
     left, right, tile = as_rows(left), as_rows(right), groups.pairs.shape[1]
     rows, columns = left.shape[1], right.shape[1]
     out = torch.empty(experts, rows, columns, dtype=dtype, device=left.device)

@@ -1,12 +1,13 @@
-"""The input gradient of a grouped product. Packed weights have their scales along the wrong axis for the forward kernel."""
+"""The input gradient of a grouped product. The forward kernel cannot read a packed weight transposed."""
 
 import torch
 from torch import Tensor
 
 from ..launch import await_inputs, ceil_div, dot, launch, tl, triton
+from ..mxfp4 import unpack_mxfp4
 from ..norm.kernel import as_rows
 from ..operands import Weight
-from ..products import load_scales, unpack_mxfp4
+from ..products import format_of, load_scales
 from .addressing import block_rows, expert_rows, stack_operands
 from .grouped_kernel import grouped_product
 from .grouping import Groups
@@ -17,13 +18,9 @@ MAX_UNPACKED_VALUES = 1 << 29
 UNPACK_TILE = 32, 256
 
 
-def _format(weight: Weight) -> tuple[str, int]:
-    return weight.format, 32 if weight.block is None else weight.block[1]
-
-
 @triton.jit
 def _unpacked_tile(
-    stack: tuple,
+    stack: tl.tuple,
     expert: int,
     rows: tl.tensor,
     start: int,
@@ -48,7 +45,7 @@ def _unpacked_tile(
 
 @triton.jit
 def _unpack(
-    stack: tuple,
+    stack: tl.tuple,
     out: tl.tensor,
     STRIDES: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -71,7 +68,7 @@ def _transposed_product(
     places: tl.tensor,
     tile_experts: tl.tensor,
     used: tl.tensor,
-    stack: tuple,
+    stack: tl.tuple,
     out: tl.tensor,
     x_stride: int,
     PAIRS_PER_ROW: tl.constexpr,
@@ -106,7 +103,7 @@ def unpacked(weight: Weight, dtype: torch.dtype) -> Tensor:
     out = torch.empty(len(weight.data), weight.rows, weight.columns, dtype=dtype, device=weight.data.device)
     stack, strides = stack_operands(weight._replace(bias=None))
     grid = ceil_div(weight.columns, UNPACK_TILE[1]), ceil_div(weight.rows, UNPACK_TILE[0]), len(out)
-    launch(_unpack, grid, out.device, stack, out, strides, weight.columns, _format(weight), *UNPACK_TILE)
+    launch(_unpack, grid, out.device, stack, out, strides, weight.columns, format_of(weight), *UNPACK_TILE)
     return out
 
 
@@ -127,7 +124,7 @@ def transposed_product(x: Tensor, groups: Groups, weight: Weight) -> Tensor:
     launch(
         _transposed_product, (tiles * ceil_div(weight.columns, width),), x.device,
         x, groups.pairs, groups.experts, groups.used, stack, out, x.stride(0), groups.pair_count // max(len(x), 1),
-        strides, weight.columns, _format(weight), tokens, width, depth,
+        strides, weight.columns, format_of(weight), tokens, width, depth,
         num_warps=8 if tokens >= 128 else 4, num_stages=3,
     )  # fmt: skip
     return out

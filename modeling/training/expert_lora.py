@@ -51,8 +51,9 @@ class ExpertLora(nn.Module, LoraLayer):
 
     def update_layer(self, adapter_name: str, r: int, lora_alpha: float, config: "LoraConfig", **kwargs: Any) -> None:
         check_expert_options(config)
-        if any(type(parameter) is not nn.Parameter for parameter in self.get_base_layer().parameters()):
-            raise ValueError("Sharded experts cannot take adapters. Add them before sharding, or pass `expert_rank=0`.")
+        base = self.get_base_layer()
+        if base._is_expert_parallel or any(type(parameter) is not nn.Parameter for parameter in base.parameters()):
+            raise ValueError("Experts that are split across processes cannot take adapters. Pass `expert_rank=0`.")
         self.r[adapter_name], self.lora_alpha[adapter_name] = r, lora_alpha
         self.use_rslora[adapter_name] = config.use_rslora
         self.scaling[adapter_name] = lora_alpha / (math.sqrt(r) if config.use_rslora else r)

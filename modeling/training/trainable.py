@@ -1,13 +1,15 @@
 """What the models with a head offer to trainers."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.utils import is_peft_available
+from transformers.utils import CONFIG_NAME, is_peft_available
 
 from ..layers.decoder import Decoder
 from ..layers.experts import Router
@@ -15,6 +17,15 @@ from ..layers.pretrained import FleetPreTrainedModel
 from .balancing import balancing_loss
 
 STORED_EXPERT = re.compile(r"(?P<stack>.*\.experts)\.(?P<expert>\d+)\.(?P<matrix>\w+)\.weight")
+TRAINER_CHECKPOINT = re.compile(r"(tmp-)?checkpoint-\d+")
+
+
+def _respell_rope(config_file: Path) -> None:
+    """To resume, `Trainer` reads the config with the base class, which fails on the published `rope_scaling`."""
+    fields = json.loads(config_file.read_text(encoding="utf-8"))
+    if fields.get("rope_scaling") and "rope_theta" in fields:
+        fields["rope_parameters"] = fields.pop("rope_scaling") | {"rope_theta": fields.pop("rope_theta")}
+        config_file.write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
 class Trainable(FleetPreTrainedModel):
@@ -48,6 +59,14 @@ class Trainable(FleetPreTrainedModel):
         if expert_rank is not None:
             raise ValueError("A saved adapter has its own ranks, so `expert_rank` cannot be given with it.")
         return saved_lora_config(adapter, options)
+
+    def save_pretrained(
+        self, save_directory: str | os.PathLike[str], is_main_process: bool = True, *args: Any, **kwargs: Any
+    ) -> None:
+        super().save_pretrained(save_directory, is_main_process, *args, **kwargs)
+        config_file = Path(save_directory, CONFIG_NAME)
+        if is_main_process and TRAINER_CHECKPOINT.fullmatch(config_file.parent.name) and config_file.exists():
+            _respell_rope(config_file)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """Also takes the names that `save_pretrained` writes, which is what `Trainer` passes when it resumes."""

@@ -1,6 +1,15 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
+from fleetlm.hub_kernels.experts import differentiable
+from fleetlm.hub_kernels.experts.op import routed_experts
 from fleetlm.hub_kernels.operands import Activation
 from tests.training.expert_cases import ExpertCase, assert_relatively_close
 
@@ -45,3 +54,22 @@ def test_float32_experts_and_adapters_under_autocast(kernel_device):
         results = case.by_op()
     assert (results["out"].dtype, results["down"].dtype) == (torch.float16, torch.float32)
     assert_relatively_close(results, case.by_definition(), 3e-3)
+
+
+def test_a_checkpoint_does_not_repeat_the_last_frozen_product(kernel_device):
+    case = ExpertCase(kernel_device, torch.float32, "mxfp4", (4, 3, 2, 32, 32))
+    with mock.patch.object(differentiable, "grouped_product", wraps=differentiable.grouped_product) as product:
+        results = case.results(
+            checkpoint(routed_experts, case.x, case.ids, case.weights, case.experts, use_reentrant=False)
+        )
+    assert product.call_count == 3
+    assert_relatively_close(results, case.by_definition(), 1e-5)
+
+
+def test_training_kernels_compile_for_hopper():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.training.compile_backward", "90"]
+    options = {"cwd": Path(__file__).parents[2], "env": environment | {"PYTHONPATH": "src"}}
+    process = subprocess.run(command, capture_output=True, text=True, **options)
+    assert process.returncode == 0, process.stdout + process.stderr
+    assert all(name in process.stdout for name in ("_transposed_product", "_outer_product", "cross_entropy_kernel"))
