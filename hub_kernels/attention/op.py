@@ -2,6 +2,7 @@ import torch
 from torch import Tensor
 
 from ..backend import needs_gradient, use_triton
+from ..dtypes import product_dtype
 from ..operands import NO_SINKS, Sinks
 from .ranges import KeyRanges
 from .reference import attention_reference
@@ -17,16 +18,23 @@ def attention(
 
     A query that sees neither a key nor a sink key gives zero.
     """
+    dtype = product_dtype(q)
+    if not q.dtype == k.dtype == v.dtype == dtype:
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    trains = needs_gradient(q, k, v, sinks)
     is_plain = ranges.causal_length is not None and sinks.logits is None and sinks.keys is None
-    if is_plain and needs_gradient(q, k, v):
+    if trains and is_plain and q.element_size() == 2 and q.shape[-1] == v.shape[-1]:
         return attention_reference(q, k, v, ranges, scale, sinks, dropout)  # SDPA's flash kernels
     declined = None
     if dropout:
         declined = "the kernel has no dropout"
     elif max(q.shape[-1], v.shape[-1]) > MAX_HEAD_SIZE:
         declined = f"heads are larger than {MAX_HEAD_SIZE}"
-    if use_triton("attention", q, k, v, sinks, declined=declined):
+    if use_triton("attention", q, k, v, sinks, declined=declined, backward=True):
+        from .backward import DifferentiableAttention
         from .kernel import attention_triton
 
+        if trains:
+            return DifferentiableAttention.apply(q, k, v, *sinks, ranges, scale)
         return attention_triton(q, k, v, ranges, scale, sinks)
     return attention_reference(q, k, v, ranges, scale, sinks, dropout)

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from ..backend import use_triton
+from ..backend import needs_gradient, use_triton
 from ..operands import DeltaWeights
 from .inputs import DeltaInputs
 from .reference import delta_scan_reference, delta_step_reference
@@ -22,9 +22,13 @@ def delta_scan(
     They continue from `history` [S, taps - 1, channels], the convolution's last inputs, and from the float32
     `state` [S, value heads, key size, value size]. Returns the output, shaped like `inputs.z`, and the new state.
     """
-    if use_triton("delta_scan", *inputs, weights, history, state, declined=_obstacle(state)):
+    if use_triton("delta_scan", *inputs, weights, history, state, declined=_obstacle(state), backward=True):
+        from .backward import DifferentiableScan
         from .scan_kernel import delta_scan_triton
 
+        if needs_gradient(inputs, weights, history, state):
+            settings = weights.eps, weights.key_heads, counts
+            return DifferentiableScan.apply(settings, *inputs, *weights[:4], history, state)
         return delta_scan_triton(inputs, weights, counts, history, state)
     return delta_scan_reference(inputs, weights, counts, history, state)
 
