@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from tests.kernels.interpreter import speed_up
+
 # Triton reads this when it is first imported. Kernels still run only where a test asks for them.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -21,4 +23,7 @@ def no_grad():
 def kernel_device(monkeypatch):
     """Forces the Triton kernels, and gives the device they run on: the GPU, or the CPU through the interpreter."""
     monkeypatch.setenv("FLEETLM_KERNELS", "triton")
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    speed_up(monkeypatch)
+    return torch.device("cpu")

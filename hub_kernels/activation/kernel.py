@@ -25,10 +25,10 @@ def gated(gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr, LIMIT: tl.constexp
 
 
 @triton.jit
-def gated_pairs(both: tl.tensor, KIND: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr) -> tl.tensor:
+def gated_pairs(both: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     """The same for a tile [tokens, 2n] whose columns alternate between gate and up."""
     gate, up = tl.split(tl.reshape(both, [both.shape[0], both.shape[1] // 2, 2]))
-    return gated(gate, up, KIND, LIMIT, ALPHA)
+    return gated(gate, up, tl.constexpr(ACTIVATION[0]), ACTIVATION[1], ACTIVATION[2])
 
 
 @triton.jit

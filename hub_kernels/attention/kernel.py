@@ -7,7 +7,7 @@ from ..launch import Hardware, await_inputs, ceil_div, hardware, launch, power_o
 from ..operands import Sinks
 from ..rotary.kernel import with_contiguous_heads
 from .ranges import KeyRanges
-from .tiles import LOG2_E, attend_sinks, attend_tile, empty_state, head_tiles, load_channels, load_head
+from .tiles import LOG2_E, AttentionTiling, attend_sinks, attend_tile, empty_state, head_tiles, load_channels, load_head
 
 
 @triton.jit(do_not_specialize=["query_count"])
@@ -15,12 +15,12 @@ def _attend(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
-    sinks: tuple,
+    sinks: tl.tuple,
     firsts: tl.tensor,
     ends: tl.tensor,
     out: tl.tensor,
     log_sums: tl.tensor,
-    strides: tuple,
+    strides: tl.tuple,
     query_count: int,
     scale: float,
     HEADS: tl.constexpr,
@@ -76,11 +76,13 @@ def _attend(
         tl.store(log_sums + rows, highest + tl.log2(weight), wanted < query_count)
 
 
-def attention_tiling(head_bytes: int, device: Hardware) -> tuple[int, int, int, int]:
-    """(queries, keys, warps, stages) for a key and a value that take `head_bytes` together."""
+def attention_tiling(head_bytes: int, device: Hardware) -> AttentionTiling:
+    """For a key and a value that take `head_bytes` together."""
     if device.is_hopper and head_bytes <= 1024:
-        return (128, 64, 8, 3) if head_bytes <= 640 else (128, 32, 8, 3)
-    return (64, 64, 4, 2) if head_bytes <= 512 else (32, 32 if head_bytes <= 1024 else 16, 4, 2)
+        return AttentionTiling(128, 64 if head_bytes <= 640 else 32, warps=8, stages=3)
+    if head_bytes <= 512:
+        return AttentionTiling(64, 64, warps=4, stages=2)
+    return AttentionTiling(32, 32 if head_bytes <= 1024 else 16, warps=4, stages=2)
 
 
 def sink_operands(sinks: Sinks, dtype: torch.dtype) -> tuple[tuple, int]:
@@ -98,7 +100,7 @@ def attention_triton(
     (count, heads, size), value_size = q.shape, v.shape[-1]
     out = torch.empty(count, heads, value_size, dtype=q.dtype, device=q.device)
     parts, value_tile = head_tiles(size), power_of_two(value_size, 16)
-    queries, keys, warps, stages = attention_tiling((sum(parts) + value_tile) * q.element_size(), hardware(q.device))
+    queries, keys, warps, stages, _ = attention_tiling((sum(parts) + value_tile) * q.element_size(), hardware(q.device))
     sink_tensors, sink_keys = sink_operands(sinks, q.dtype)
     launch(
         _attend, (ceil_div(count, queries) * heads,), q.device,

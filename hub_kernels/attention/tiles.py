@@ -4,10 +4,20 @@ A head is held as two tiles, `D1` and `D2` channels wide, so that sizes such as 
 The running `state` is (weighted values, highest score, sum of weights).
 """
 
+from typing import NamedTuple
+
 from ..launch import dot, power_of_two, tl, triton
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 NO_SCORE = tl.constexpr(-1e30)  # Finite, so that a query that sees nothing stays free of NaN.
+
+
+class AttentionTiling(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+    splits: int = 1
 
 
 def head_tiles(size: int) -> tuple[int, int]:
@@ -30,7 +40,7 @@ def load_channels(
 
 
 @triton.jit
-def load_head(rows: tl.tensor, is_there: tl.tensor, D: tl.constexpr, D1: tl.constexpr, D2: tl.constexpr) -> tuple:
+def load_head(rows: tl.tensor, is_there: tl.tensor, D: tl.constexpr, D1: tl.constexpr, D2: tl.constexpr) -> tl.tuple:
     if D2 == 0:
         return (load_channels(rows, is_there, 0, D1, D),)
     else:
@@ -38,7 +48,7 @@ def load_head(rows: tl.tensor, is_there: tl.tensor, D: tl.constexpr, D1: tl.cons
 
 
 @triton.jit
-def empty_state(QUERIES: tl.constexpr, BV: tl.constexpr) -> tuple:
+def empty_state(QUERIES: tl.constexpr, BV: tl.constexpr) -> tl.tuple:
     return (
         tl.zeros([QUERIES, BV], tl.float32),
         tl.full([QUERIES], NO_SCORE, tl.float32),
@@ -47,7 +57,7 @@ def empty_state(QUERIES: tl.constexpr, BV: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def scores_of(q: tuple, k: tuple) -> tl.tensor:
+def scores_of(q: tl.tuple, k: tl.tuple) -> tl.tensor:
     scores = tl.zeros([q[0].shape[0], k[0].shape[0]], tl.float32)
     for part in tl.static_range(len(q)):
         scores = dot(q[part], tl.trans(k[part]), scores)
@@ -55,7 +65,7 @@ def scores_of(q: tuple, k: tuple) -> tl.tensor:
 
 
 @triton.jit
-def attend_tile(state: tuple, q: tuple, k: tuple, v: tl.tensor, visible: tl.tensor, scale: float) -> tuple:
+def attend_tile(state: tl.tuple, q: tl.tuple, k: tl.tuple, v: tl.tensor, visible: tl.tensor, scale: float) -> tl.tuple:
     """Takes a tile of keys into the state. `visible` may be None; `scale` includes log2(e)."""
     total, highest, weight = state
     scores = scores_of(q, k)
@@ -68,9 +78,9 @@ def attend_tile(state: tuple, q: tuple, k: tuple, v: tl.tensor, visible: tl.tens
 
 @triton.jit
 def attend_sinks(
-    state: tuple,
-    q: tuple,
-    sinks: tuple,
+    state: tl.tuple,
+    q: tl.tuple,
+    sinks: tl.tuple,
     heads: tl.tensor,
     group: int,
     scale: float,
@@ -81,7 +91,7 @@ def attend_sinks(
     D2: tl.constexpr,
     DV: tl.constexpr,
     BN: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """Takes the sinks (logits, keys, values) into an empty state. `heads` gives each query's head."""
     if sinks[0] is not None:
         state = state[0], tl.load(sinks[0] + heads).to(tl.float32) * LOG2_E, state[2] + 1

@@ -12,6 +12,7 @@ from ..attention.kernel import sink_operands
 from ..attention.tiles import (
     LOG2_E,
     NO_SCORE,
+    AttentionTiling,
     attend_sinks,
     attend_tile,
     empty_state,
@@ -29,7 +30,7 @@ MERGE_CHANNELS = 64
 
 
 @triton.jit
-def _shares(length: int, offset: int, WINDOW: tl.constexpr, SPLITS: tl.constexpr, BN: tl.constexpr) -> tuple:
+def _shares(length: int, offset: int, WINDOW: tl.constexpr, SPLITS: tl.constexpr, BN: tl.constexpr) -> tl.tuple:
     """(the first cached token that new token `offset` sees, tokens per split)."""
     first = length * 0
     if WINDOW is not None:
@@ -46,7 +47,7 @@ def _load_cached(
     capacity: int,
     SIZES: tl.constexpr,
     WINDOW: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     slots = index if WINDOW is None else index % capacity
     key = load_head(keys + slots * SIZES[0], index < end, SIZES[0], SIZES[1], SIZES[2])
     if values is not None:
@@ -59,8 +60,8 @@ def _load_cached(
 
 @triton.jit
 def _load_new(
-    heads: tl.tensor, tokens: tl.tensor, tables: tuple, norm: tuple, LAYOUT: tl.constexpr, SIZES: tl.constexpr
-) -> tuple:
+    heads: tl.tensor, tokens: tl.tensor, tables: tl.tuple, norm: tl.tuple, LAYOUT: tl.constexpr, SIZES: tl.constexpr
+) -> tl.tuple:
     dtype: tl.constexpr = heads.dtype.element_ty
     first = load_rotated(heads, tokens, tables, norm, LAYOUT, 0, SIZES[1]).to(dtype)
     if SIZES[2] == 0:
@@ -79,7 +80,7 @@ def _store_row(row: tl.tensor, tile: tl.tensor, is_chosen: tl.tensor, FIRST: tl.
 def _store_result(
     result: tl.tensor,
     out: tl.tensor,
-    gate: tuple,
+    gate: tl.tuple,
     token: int,
     heads: tl.tensor,
     channels: tl.tensor,
@@ -94,17 +95,17 @@ def _store_result(
 
 @triton.jit(do_not_specialize=["capacity"])
 def _attend_step(
-    q: tuple,
-    k: tuple,
-    v: tuple,
-    gate: tuple,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    gate: tl.tuple,
     keys: tl.tensor,
     values: tl.tensor,
     lengths: tl.tensor,
-    tables: tuple,
-    q_norm: tuple,
-    k_norm: tuple,
-    sinks: tuple,
+    tables: tl.tuple,
+    q_norm: tl.tuple,
+    k_norm: tl.tuple,
+    sinks: tl.tuple,
     out: tl.tensor,
     statistics: tl.tensor,
     capacity: int,
@@ -186,7 +187,7 @@ def _merge_splits(
     parts: tl.tensor,
     statistics: tl.tensor,
     lengths: tl.tensor,
-    gate: tuple,
+    gate: tl.tuple,
     out: tl.tensor,
     TOKENS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -205,7 +206,7 @@ def _merge_splits(
     is_used = splits <= tl.cdiv(length - first, share)
     places = (token * HEADS + head) * SPLITS + splits
     await_inputs(PDL)
-    log_sums = tl.load(statistics + places + channels[None, :] * 0, is_used, NO_SCORE)
+    log_sums = tl.load(statistics + places, is_used, NO_SCORE)
     results = tl.load(parts + places * DV + channels[None, :], is_used & (channels < DV)[None, :], 0.0)
     weights = tl.exp2(log_sums - tl.max(log_sums, 0)[None, :])
     result = tl.sum(results * weights, 0) / tl.sum(weights, 0)
@@ -214,14 +215,15 @@ def _merge_splits(
 
 def step_tiling(
     programs: int, per_group: int, head_bytes: int, window: int | None, device: Hardware
-) -> tuple[int, ...]:
-    """(query heads, keys, splits, warps, stages), where `programs` counts tokens times key heads."""
+) -> AttentionTiling:
+    """`programs` counts tokens times key heads."""
     heads = min(power_of_two(per_group, 16), 32)
     keys = 128 if head_bytes <= 256 else 64 if head_bytes <= 640 else 32 if device.is_hopper else 16
     splits = min(power_of_two(ceil_div(device.processors * 3 // 2, programs * ceil_div(per_group, heads))), MAX_SPLITS)
     if splits <= 2 or (window is not None and window <= SHORT_WINDOW):
         splits = 1
-    return heads, keys, splits, 4 if head_bytes <= 640 else 8, 3 if device.is_hopper and head_bytes <= 1280 else 2
+    stages = 3 if device.is_hopper and head_bytes <= 1280 else 2
+    return AttentionTiling(heads, keys, 4 if head_bytes <= 640 else 8, stages, splits)
 
 
 def _strided(x: Tensor | None) -> tuple | None:
@@ -238,7 +240,7 @@ def attention_step_triton(step: AttentionStep) -> Tensor:
     is_shared = step.values is None and value_size == sizes[1]
     head_bytes = (sizes[1] + sizes[2] + (0 if is_shared else sizes[4])) * step.keys.element_size()
     per_group = heads // groups
-    head_block, keys, splits, warps, stages = step_tiling(
+    head_block, keys, warps, stages, splits = step_tiling(
         count * groups, per_group, head_bytes, step.window, hardware(device)
     )
     out = parts = torch.empty(count, heads, value_size, dtype=dtype, device=device)

@@ -12,7 +12,7 @@ from .inputs import DeltaInputs
 def _convolve(
     rows: tl.tensor,
     stride: int,
-    ring: tuple,
+    ring: tl.tuple,
     conv: tl.tensor,
     channels: tl.tensor,
     inside: tl.tensor,
@@ -45,8 +45,8 @@ def _unit(x: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["history_slots", "state_slots"])
 def _delta_step(
-    inputs: tuple,
-    strides: tuple,
+    inputs: tl.tuple,
+    strides: tl.tuple,
     conv: tl.tensor,
     a_log: tl.tensor,
     dt_bias: tl.tensor,

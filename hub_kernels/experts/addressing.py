@@ -14,7 +14,7 @@ def stack_operands(weight: Weight) -> tuple[tuple, tuple]:
 
 
 @triton.jit
-def expert_rows(stack: tuple, expert: int, rows: tl.tensor, STRIDES: tl.constexpr) -> tuple:
+def expert_rows(stack: tl.tuple, expert: int, rows: tl.tensor, STRIDES: tl.constexpr) -> tl.tuple:
     """Pointers to the rows' data and to their scales."""
     expert = expert.to(tl.int64)
     data = stack[0] + expert * STRIDES[0] + rows * STRIDES[1]
@@ -25,7 +25,7 @@ def expert_rows(stack: tuple, expert: int, rows: tl.tensor, STRIDES: tl.constexp
 
 
 @triton.jit
-def expert_bias(stack: tuple, expert: int, rows: tl.tensor, STRIDES: tl.constexpr) -> tl.tensor:
+def expert_bias(stack: tl.tuple, expert: int, rows: tl.tensor, STRIDES: tl.constexpr) -> tl.tensor:
     if stack[2] is None:
         return tl.zeros(rows.shape, tl.float32)
     else:
@@ -40,7 +40,12 @@ def block_rows(block: int, COUNT: tl.constexpr, BN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def gate_up_rows(block: int, INNER: tl.constexpr, INTERLEAVED: tl.constexpr, BN: tl.constexpr) -> tl.tensor:
-    """BN rows of `gate_up` that alternate between gate and up."""
+def gate_up_rows(
+    block: int, INNER: tl.constexpr, INTERLEAVED: tl.constexpr, DEALS: tl.constexpr, BN: tl.constexpr
+) -> tl.tensor:
+    """BN rows of `gate_up` that alternate between gate and up. Taken in dealt order, their results are dealt."""
     rows = block_rows(block, 2 * INNER, BN)
-    return rows if INTERLEAVED else rows // 2 + rows % 2 * INNER
+    units = rows // 2
+    if DEALS:
+        units = units % (INNER // 4) * 4 + units // (INNER // 4)
+    return 2 * units + rows % 2 if INTERLEAVED else units + rows % 2 * INNER

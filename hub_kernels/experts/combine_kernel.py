@@ -9,7 +9,7 @@ BLOCK = 1024
 
 
 @triton.jit
-def shared_share(logit: tuple, token: int) -> tl.tensor:
+def shared_share(logit: tl.tuple, token: int) -> tl.tensor:
     """`logit` is (pointer, stride), or None for a shared expert without a gate."""
     if logit is None:
         return tl.full([], 1.0, tl.float32)
@@ -23,7 +23,7 @@ def store_sum(
     token: int,
     columns: tl.tensor,
     extra: tl.tensor,
-    logit: tuple,
+    logit: tl.tuple,
     residual: tl.tensor,
     out: tl.tensor,
     scale: float,
@@ -43,7 +43,7 @@ def _combine(
     results: tl.tensor,
     weights: tl.tensor,
     extra: tl.tensor,
-    logit: tuple,
+    logit: tl.tuple,
     residual: tl.tensor,
     out: tl.tensor,
     scale: float,

@@ -4,14 +4,17 @@ import torch
 from torch import Tensor
 
 from ..activation.kernel import gated_pairs
-from ..launch import await_inputs, ceil_div, hardware, launch, tl, triton
-from ..norm.kernel import as_rows
-from ..operands import Activation, ExpertWeights, Weight
+from ..launch import await_inputs, ceil_div, hardware, launch, prefetch_rows, tl, triton
+from ..mxfp4 import mxfp4_product
+from ..norm.kernel import as_rows, deal_columns, rms_norm_triton
+from ..operands import Activation, ExpertWeights, Norm, Weight
 from ..products import format_of, tile_product
 from .addressing import block_rows, expert_bias, expert_rows, gate_up_rows, stack_operands
 from .combine_kernel import combine_triton
 from .grouping import Groups, group_pairs
-from .tiling import grouped_tiling
+from .tiling import grouped_tiling, is_sparse
+
+LONE_TILE = 8  # the fewest tokens that the tensor cores take
 
 
 @triton.jit
@@ -20,7 +23,7 @@ def _grouped_product(
     places: tl.tensor,
     tile_experts: tl.tensor,
     used: tl.tensor,
-    stack: tuple,
+    stack: tl.tuple,
     out: tl.tensor,
     x_stride: int,
     PAIRS_PER_ROW: tl.constexpr,
@@ -28,36 +31,82 @@ def _grouped_product(
     K: tl.constexpr,
     ACTIVATION: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    DEALS: tl.constexpr,
     FORMAT: tl.constexpr,
+    IS_COMPILED: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
+    PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     ROWS: tl.constexpr = STRIDES[6]
     blocks: tl.constexpr = (ROWS + BN - 1) // BN
     tile, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    await_inputs(PDL)
-    if tile >= tl.load(used):
-        return
-    expert, pairs = tl.load(tile_experts + tile), tl.load(places + tile * BM + tl.arange(0, BM))
     if ACTIVATION is None:
         rows = block_rows(block, ROWS, BN)
     else:
-        rows = gate_up_rows(block, ROWS // 2, INTERLEAVED, BN)
+        rows = gate_up_rows(block, ROWS // 2, INTERLEAVED, DEALS, BN)
     if STRIDES[1] == 1 and ROWS % 16 == 0 and (ACTIVATION is None or INTERLEAVED):
         # Matrices stored [in, out] are read along their rows: wrapping round keeps runs of 16 in one piece.
         rows = (block * BN + tl.arange(0, BN)) % ROWS
+    lanes = tl.arange(0, BM)
+    if places is None:
+        # Tile n is pair n. The routing is at least two kernels old, so the weights can be asked for early.
+        expert, pairs = tl.load(tile_experts + tile), tl.where(lanes == 0, tile, -1)
+        prefetch_rows(expert_rows(stack, expert, rows, STRIDES)[0], PREFETCH, PDL)
+        await_inputs(PDL)
+    else:
+        await_inputs(PDL)
+        if tile >= tl.load(used):
+            return
+        expert, pairs = tl.load(tile_experts + tile), tl.load(places + tile * BM + lanes)
     pointers, scale_pointers = expert_rows(stack, expert, rows, STRIDES)
     x_rows = x + (tl.maximum(pairs, 0) // PAIRS_PER_ROW).to(tl.int64) * x_stride
-    result = tile_product(x_rows, pointers, scale_pointers, STRIDES[2], 0, (K + BK - 1) // BK * BK, K, BK, FORMAT)
+    if FORMAT[0] == "mxfp4":
+        result = mxfp4_product(x_rows, pointers, scale_pointers, K, BK, IS_COMPILED)
+    else:
+        result = tile_product(x_rows, pointers, scale_pointers, STRIDES[2], 0, (K + BK - 1) // BK * BK, K, BK, FORMAT)
     if stack[2] is not None:
         result += expert_bias(stack, expert, rows, STRIDES)[None, :]
     if ACTIVATION is not None:
-        result = gated_pairs(result, ACTIVATION[0], ACTIVATION[1], ACTIVATION[2])
+        result = gated_pairs(result, ACTIVATION)
     width: tl.constexpr = ROWS if ACTIVATION is None else ROWS // 2
     columns = block * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
     tl.store(out + pairs.to(tl.int64)[:, None] * width + columns, result, (pairs >= 0)[:, None] & (columns < width))
+
+
+def _multiply(
+    x: Tensor,
+    groups: Groups | Tensor,
+    weight: Weight,
+    activation: Activation | None = None,
+    interleaved: bool = False,
+    deals: bool = False,
+) -> Tensor:
+    """`groups` may be the ids themselves, to give each pair a tile. With `deals`, the result's columns are dealt."""
+    if isinstance(groups, Groups):
+        tables, pairs, (tiles, tokens) = (
+            (groups.pairs, groups.experts, groups.used),
+            groups.pair_count,
+            groups.pairs.shape,
+        )
+    else:
+        tables, pairs, tiles, tokens = (None, groups, None), groups.numel(), groups.numel(), LONE_TILE
+    x, device = as_rows(x), hardware(x.device)
+    out = torch.empty(pairs, weight.rows // (2 if activation else 1), dtype=x.dtype, device=x.device)
+    value_bytes = max(x.element_size(), weight.data.element_size())  # Adapters may be wider than the tokens.
+    tiling = grouped_tiling(weight.format, tokens, weight.rows, weight.columns, value_bytes, device)
+    depth = tiling.depth if weight.block is None else min(tiling.depth, weight.block[1])
+    stack, strides = stack_operands(weight)
+    launch(
+        _grouped_product, (tiles * ceil_div(weight.rows, tiling.rows),), x.device,
+        x, *tables, stack, out, x.stride(0), pairs // max(len(x), 1), strides, weight.columns,
+        activation and tuple(activation), interleaved, deals, format_of(weight), device.capability > 0,
+        tokens, tiling.rows, depth, min(tiling.prefetch, weight.data.shape[-1] * weight.data.element_size()),
+        num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
+    return out
 
 
 def grouped_product(
@@ -67,19 +116,7 @@ def grouped_product(
 
     With an activation, the weight is a `gate_up` and the result its gated product.
     """
-    x, (tiles, tokens) = as_rows(x), groups.pairs.shape
-    out = torch.empty(groups.pair_count, weight.rows // (2 if activation else 1), dtype=x.dtype, device=x.device)
-    tiling = grouped_tiling(weight.format, tokens, weight.columns, x.element_size(), hardware(x.device))
-    depth = tiling.depth if weight.block is None else min(tiling.depth, weight.block[1])
-    stack, strides = stack_operands(weight)
-    launch(
-        _grouped_product, (tiles * ceil_div(weight.rows, tiling.rows),), x.device,
-        x, groups.pairs, groups.experts, groups.used, stack, out, x.stride(0), groups.pair_count // max(len(x), 1),
-        strides, weight.columns, activation and tuple(activation), interleaved, format_of(weight, x.dtype),
-        tokens, tiling.rows, depth,
-        num_warps=tiling.warps, num_stages=tiling.stages,
-    )  # fmt: skip
-    return out
+    return _multiply(deal_columns(x, None) if weight.format == "mxfp4" else x, groups, weight, activation, interleaved)
 
 
 def grouped_experts_triton(
@@ -89,9 +126,15 @@ def grouped_experts_triton(
     experts: ExpertWeights,
     extra: Tensor | None,
     logit: Tensor | None,
+    norm: Norm | None,
     residual: Tensor | None,
     scale: float,
 ) -> Tensor:
-    groups = group_pairs(ids, len(experts.down.data))
-    inner = grouped_product(x, groups, experts.gate_up, experts.activation, experts.interleaved)
-    return combine_triton(grouped_product(inner, groups, experts.down), weights, extra, logit, residual, scale)
+    count, is_dealt = len(experts.down.data), experts.down.format == "mxfp4"
+    groups = ids.contiguous() if is_dealt and is_sparse(ids, count) else group_pairs(ids, count)
+    if is_dealt:
+        x = deal_columns(x, norm)
+    elif norm is not None:
+        x = rms_norm_triton(x, norm)
+    inner = _multiply(x, groups, experts.gate_up, experts.activation, experts.interleaved, deals=is_dealt)
+    return combine_triton(_multiply(inner, groups, experts.down), weights, extra, logit, residual, scale)

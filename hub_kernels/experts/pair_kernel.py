@@ -11,18 +11,18 @@ from ..activation.kernel import gated_pairs
 from ..launch import await_inputs, ceil_div, hardware, launch, prefetch_rows, tl, triton
 from ..norm.kernel import as_rows
 from ..operands import ExpertWeights, Norm, SharedExpert
-from ..products import add_strip, bytes_per_row, empty_sums, finish_sums, format_of, load_strip, vector_product
+from ..products import add_strip, empty_sums, format_of, load_strip, vector_product
 from .addressing import block_rows, expert_bias, expert_rows, gate_up_rows, stack_operands
 from .combine_kernel import shared_share, store_sum
-from .tiling import pair_tiling
+from .tiling import is_sparse, pair_tiling
 
 MAX_SHARED_REREADS = 8  # Each token reads the shared expert again, from L2.
 
 
 def suits_pairs(ids: Tensor, experts: ExpertWeights) -> bool:
-    """Whether few tokens would share an expert anyway."""
+    """Unpacking MXFP4 leaves no time to multiply without the tensor cores, so it always goes by tiles."""
     has_contiguous_rows = experts.gate_up.data.stride(-1) == experts.down.data.stride(-1) == 1
-    return has_contiguous_rows and (len(ids) == 1 or 4 * ids.numel() <= len(experts.down.data))
+    return has_contiguous_rows and experts.down.format != "mxfp4" and is_sparse(ids, len(experts.down.data))
 
 
 def absorbs_shared(ids: Tensor, experts: ExpertWeights, shared: SharedExpert) -> bool:
@@ -36,8 +36,12 @@ def absorbs_shared(ids: Tensor, experts: ExpertWeights, shared: SharedExpert) ->
 
 
 @triton.jit
-def _or_shared(pointers: tuple, is_shared: int, matrix: tuple, rows: tl.tensor, STRIDES: tl.constexpr) -> tuple:
-    data, scales = expert_rows(matrix, tl.zeros([], tl.int32), rows, STRIDES)
+def _or_shared(
+    pointers: tl.tuple, is_shared: int, shared: tl.tuple, MATRIX: tl.constexpr, rows: tl.tensor, STRIDES: tl.constexpr
+) -> tl.tuple:
+    """`shared` has the data and then the scales of gate, up and down, laid out as one expert's are."""
+    data = shared[2 * MATRIX] + rows * STRIDES[1]
+    scales = shared[2 * MATRIX + 1] + rows // STRIDES[5] * STRIDES[4]
     return tl.where(is_shared, data, pointers[0]), tl.where(is_shared, scales, pointers[1])
 
 
@@ -45,8 +49,8 @@ def _or_shared(pointers: tuple, is_shared: int, matrix: tuple, rows: tl.tensor, 
 def _gate_up(
     x: tl.tensor,
     ids: tl.tensor,
-    stack: tuple,
-    shared: tuple,
+    stack: tl.tuple,
+    shared: tl.tuple,
     norm: tl.tensor,
     inner: tl.tensor,
     x_stride: int,
@@ -65,29 +69,35 @@ def _gate_up(
     PDL: tl.constexpr,
 ) -> None:
     block, token, slot = tl.program_id(0), tl.program_id(1) // SLOTS, tl.program_id(1) % SLOTS
-    rows = gate_up_rows(block, INNER, INTERLEAVED, BN)
+    rows = gate_up_rows(block, INNER, INTERLEAVED, False, BN)
     await_inputs(PDL)
     expert = tl.load(ids + token * TOP_K + tl.minimum(slot, TOP_K - 1))
     pointers = expert_rows(stack, expert, rows, STRIDES)
     if shared is not None:
         both = block_rows(block, 2 * INNER, BN)
-        pointers = _or_shared(pointers, (slot == TOP_K) & (both % 2 == 0), shared[0], both // 2, STRIDES)
-        pointers = _or_shared(pointers, (slot == TOP_K) & (both % 2 == 1), shared[1], both // 2, STRIDES)
+        pointers = _or_shared(pointers, (slot == TOP_K) & (both % 2 == 0), shared, 0, both // 2, STRIDES)
+        pointers = _or_shared(pointers, (slot == TOP_K) & (both % 2 == 1), shared, 1, both // 2, STRIDES)
     bias = expert_bias(stack, expert, rows, STRIDES)
     x += token * x_stride
     result = vector_product(x, pointers[0], pointers[1], norm, eps, OFFSET, K, BK, FORMAT, 0, False) + bias
     units = block * (BN // 2) + tl.arange(0, BN // 2)[None, :]
-    activated = gated_pairs(result[None, :], ACTIVATION[0], ACTIVATION[1], ACTIVATION[2])
+    activated = gated_pairs(result[None, :], ACTIVATION)
     tl.store(inner + tl.program_id(1) * INNER + units, activated, units < INNER)
 
 
 @triton.jit
 def _down_rows(
-    ids: tl.tensor, slot: int, stack: tuple, shared: tuple, rows: tl.tensor, STRIDES: tl.constexpr, TOP_K: tl.constexpr
-) -> tuple:
+    ids: tl.tensor,
+    slot: int,
+    stack: tl.tuple,
+    shared: tl.tuple,
+    rows: tl.tensor,
+    STRIDES: tl.constexpr,
+    TOP_K: tl.constexpr,
+) -> tl.tuple:
     pointers = expert_rows(stack, tl.load(ids + tl.minimum(slot, TOP_K - 1)), rows, STRIDES)
     if shared is not None:
-        pointers = _or_shared(pointers, slot >= TOP_K, shared, rows, STRIDES)
+        pointers = _or_shared(pointers, slot >= TOP_K, shared, 2, rows, STRIDES)
     return pointers
 
 
@@ -96,10 +106,10 @@ def _down(
     inner: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
-    stack: tuple,
-    shared: tuple,
+    stack: tl.tuple,
+    shared: tl.tuple,
     extra: tl.tensor,
-    logit: tuple,
+    logit: tl.tuple,
     residual: tl.tensor,
     out: tl.tensor,
     scale: float,
@@ -139,7 +149,7 @@ def _down(
         strip, scales = load_strip(following[0], following[1], start, K, BK, FORMAT)
         sums = add_strip(sums, current, current_scales, values, FORMAT)
     wanted = tl.program_id(0) * BN + tl.arange(0, BN)
-    store_sum(finish_sums(sums, FORMAT) + bias, token, wanted, extra, logit, residual, out, scale, WIDTH)
+    store_sum(tl.sum(sums, 1) + bias, token, wanted, extra, logit, residual, out, scale, WIDTH)
 
 
 def pair_experts_triton(
@@ -156,7 +166,9 @@ def pair_experts_triton(
     """`extra` is the shared expert's output, if it has been computed apart."""
     x, ids, weights, device = as_rows(x), ids.contiguous(), weights.float().contiguous(), x.device
     (tokens, top_k), width, inner_size = ids.shape, x.shape[1], experts.down.columns
-    absorbed = None if shared is None or extra is not None else [stack_operands(weight)[0] for weight in shared[:3]]
+    absorbed = None
+    if shared is not None and extra is None:
+        absorbed = tuple(part for w in shared[:3] for part in (w.data, w.data if w.scales is None else w.scales))
     logit = None if shared is None or shared.logit is None else (shared.logit, shared.logit.stride(0))
     residual = None if residual is None else residual.contiguous()
     slots = top_k + (absorbed is not None)
@@ -167,18 +179,18 @@ def pair_experts_triton(
     tiling = pair_tiling(experts.gate_up.format, width, False, hardware(device))
     launch(
         _gate_up, (ceil_div(2 * inner_size, tiling.rows), tokens * slots), device,
-        x, ids, stack, absorbed and tuple(absorbed[:2]), norm and norm.weight, inner, x.stride(0),
+        x, ids, stack, absorbed, norm and norm.weight, inner, x.stride(0),
         norm.eps if norm else 0.0, norm.offset if norm else 0.0, strides, top_k, slots, width, inner_size,
-        experts.interleaved, tuple(experts.activation), format_of(experts.gate_up, x.dtype), tiling.rows, tiling.depth,
+        experts.interleaved, tuple(experts.activation), format_of(experts.gate_up), tiling.rows, tiling.depth,
         num_warps=tiling.warps,
     )  # fmt: skip
     stack, strides = stack_operands(experts.down)
     tiling = pair_tiling(experts.down.format, inner_size, True, hardware(device))
     launch(
         _down, (ceil_div(width, tiling.rows), tokens), device,
-        inner, ids, weights, stack, absorbed and absorbed[2], extra, logit, residual, out, float(scale),
-        strides, top_k, slots, inner_size, width, format_of(experts.down, x.dtype), tiling.rows, tiling.depth,
-        min(tiling.prefetch, bytes_per_row(experts.down, inner_size)) if tokens == 1 else 0,
+        inner, ids, weights, stack, absorbed, extra, logit, residual, out, float(scale),
+        strides, top_k, slots, inner_size, width, format_of(experts.down), tiling.rows, tiling.depth,
+        min(tiling.prefetch, inner_size * experts.down.data.element_size()) if tokens == 1 else 0,
         num_warps=tiling.warps,
     )  # fmt: skip
     return out

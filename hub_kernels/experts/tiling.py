@@ -1,15 +1,20 @@
 """How expert products are cut into programs. The rules come from `benchmarks/tune_kernels.py` on an H100."""
 
+from torch import Tensor
+
 from ..launch import Hardware, power_of_two
 from ..products import Tiling
+
+
+def is_sparse(ids: Tensor, experts: int) -> bool:
+    """Whether so few tokens would share an expert that sorting them would not pay."""
+    return len(ids) == 1 or 4 * ids.numel() <= experts
 
 
 def pair_tiling(weight_format: str, columns: int, is_down: bool, hardware: Hardware) -> Tiling:
     depth = min(power_of_two(columns, 32), 1024)
     if not hardware.capability:
         return Tiling(64, min(depth, 64))  # The interpreter pays per program.
-    if weight_format == "mxfp4":
-        return Tiling(8 if is_down else 16, depth)
     return Tiling(4 if is_down else 8, depth)
 
 
@@ -19,8 +24,16 @@ def tile_tokens(pairs: int, experts: int) -> int:
     return 16 if average <= 8 else 32 if average <= 20 else 64 if average <= 96 else 128
 
 
-def grouped_tiling(weight_format: str, tokens: int, columns: int, value_bytes: int, hardware: Hardware) -> Tiling:
+def grouped_tiling(
+    weight_format: str, tokens: int, rows: int, columns: int, value_bytes: int, hardware: Hardware
+) -> Tiling:
     depth = min(power_of_two(columns, 32), 128 // value_bytes)
+    if weight_format == "mxfp4":
+        return Tiling(
+            128 if tokens >= 64 and hardware.is_hopper else 64,
+            max(depth, 64) * (2 if hardware.is_hopper else 1),
+            stages=3,
+        )
     if not hardware.is_hopper or value_bytes > 2:
         return Tiling(64, depth, stages=3)
     if tokens >= 128:

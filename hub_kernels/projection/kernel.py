@@ -9,14 +9,14 @@ from ..activation.kernel import gated_pairs
 from ..launch import await_inputs, ceil_div, hardware, launch, power_of_two, prefetch_rows, tl, triton
 from ..norm.kernel import as_rows, rms_norm_triton
 from ..operands import Activation, Norm, Weight
-from ..products import bytes_per_row, format_of, rows_per_scale, tile_product, vector_product
+from ..products import format_of, rows_per_scale, tile_product, vector_product
 from .tiling import tile_tiling, vector_tiling
 
 NO_ACTIVATION = (None, 0.0, 0.0)
 
 
 @triton.jit
-def _locate(ROWS: tl.constexpr, BN: tl.constexpr, IS_GATED: tl.constexpr) -> tuple:
+def _locate(ROWS: tl.constexpr, BN: tl.constexpr, IS_GATED: tl.constexpr) -> tl.tuple:
     """This program's (matrix, rows in it, that matrix's size, where its results start)."""
     block, lanes = tl.program_id(0), tl.arange(0, BN)
     if IS_GATED:
@@ -32,7 +32,7 @@ def _locate(ROWS: tl.constexpr, BN: tl.constexpr, IS_GATED: tl.constexpr) -> tup
 
 
 @triton.jit
-def _pick(pointers: tuple, matrix: tl.tensor) -> tl.tensor:
+def _pick(pointers: tl.tuple, matrix: tl.tensor) -> tl.tensor:
     picked = pointers[0] + matrix * 0
     for index in tl.static_range(1, len(pointers)):
         picked = tl.where(matrix == index, pointers[index], picked)
@@ -62,9 +62,9 @@ def _finish(
 @triton.jit(do_not_specialize=["token_count"])
 def _project(
     x: tl.tensor,
-    weights: tuple,
-    scales: tuple,
-    biases: tuple,
+    weights: tl.tuple,
+    scales: tl.tuple,
+    biases: tl.tuple,
     norm: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
@@ -110,7 +110,7 @@ def _project(
         out += tl.program_id(1) * token_count * WIDTH
     result += bias[None, :]
     if is_gated:
-        result = gated_pairs(result, ACTIVATION[0], ACTIVATION[1], ACTIVATION[2])
+        result = gated_pairs(result, ACTIVATION)
         units = tl.program_id(0) * (BN // 2) + tl.arange(0, BN // 2)
         _finish(result, tokens, token_count, units, units < size, residual, out, scale, WIDTH)
     else:
@@ -151,7 +151,7 @@ def project_triton(
     first, device, leading = weights[0], x.device, x.shape[:-1]
     sizes, columns = tuple(weight.rows for weight in weights), x.shape[-1]
     width, tokens = sum(sizes) if activation is None else sizes[0], x.numel() // columns
-    weight_format = format_of(first, x.dtype)
+    weight_format = format_of(first)
     if tokens == 1:
         block_tokens, tiling = 1, vector_tiling(sum(sizes), columns, first.data.element_size(), hardware(device))
     else:
@@ -177,7 +177,7 @@ def project_triton(
         residual if splits == 1 else None, parts, tokens, x.stride(0) if tokens > 1 else 0,
         0.0 if norm is None else norm.eps, float(scale) if splits == 1 else 1.0, 0.0 if norm is None else norm.offset,
         sizes, width, columns, weight_format, rows_per_scale(first), tuple(activation or NO_ACTIVATION),
-        block_tokens, tiling.rows, tiling.depth, span, min(tiling.prefetch, bytes_per_row(first, columns // splits)),
+        block_tokens, tiling.rows, tiling.depth, span, min(tiling.prefetch, columns // splits * first.data.element_size()),
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     if splits > 1:

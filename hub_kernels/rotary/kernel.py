@@ -52,8 +52,8 @@ def norm_operands(norm: Norm | None) -> tuple | None:
 def load_rotated(
     heads: tl.tensor,
     tokens: tl.tensor,
-    tables: tuple,
-    norm: tuple,
+    tables: tl.tuple,
+    norm: tl.tuple,
     LAYOUT: tl.constexpr,
     FIRST: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -93,8 +93,8 @@ def load_rotated(
 def _rotate(
     x: tl.tensor,
     out: tl.tensor,
-    tables: tuple,
-    norm: tuple,
+    tables: tl.tuple,
+    norm: tl.tuple,
     token_stride: int,
     head_stride: int,
     HEADS: tl.constexpr,

@@ -31,7 +31,7 @@ def _store_best(best: tl.tensor, scores: tl.tensor, ids: tl.tensor, V: tl.conste
 
 
 @triton.jit
-def _row_best(best: tl.tensor, row: int, BLOCKS: tl.constexpr) -> tuple:
+def _row_best(best: tl.tensor, row: int, BLOCKS: tl.constexpr) -> tl.tuple:
     """(score, token)."""
     blocks = tl.arange(0, triton.next_power_of_2(BLOCKS))
     key = tl.max(tl.load(best + row * BLOCKS + blocks, blocks < BLOCKS, 0))
@@ -42,7 +42,7 @@ def _row_best(best: tl.tensor, row: int, BLOCKS: tl.constexpr) -> tuple:
 @triton.jit
 def _score(
     logits: tl.tensor,
-    state: tuple,
+    state: tl.tuple,
     scores: tl.tensor,
     best: tl.tensor,
     row_stride: int,
@@ -135,7 +135,7 @@ def _perturb(
     scores: tl.tensor,
     best: tl.tensor,
     floors: tl.tensor,
-    state: tuple,
+    state: tl.tuple,
     noisy_best: tl.tensor,
     TOKENS: tl.constexpr,
     V: tl.constexpr,
@@ -207,7 +207,7 @@ def choose_tokens_triton(logits: Tensor, plan: SamplingPlan, state: DecodeState)
 @triton.jit
 def _commit(
     chosen: tl.tensor,
-    state: tuple,
+    state: tl.tuple,
     TOKENS: tl.constexpr,
     MOST_TOKENS: tl.constexpr,
     V: tl.constexpr,

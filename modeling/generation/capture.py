@@ -26,6 +26,14 @@ def step_modules(module: nn.Module, name: str = "model") -> Iterator[tuple[str, 
             yield from step_modules(child, child_name)
 
 
+def _runs_other_code(module: nn.Module) -> bool:
+    """Checkpointing leaves a hook that makes embeddings require a gradient; in a step it does nothing."""
+    hooks = [getattr(hook, "__name__", None) for hook in module._forward_hooks.values()]
+    if hooks and set(hooks) == {"make_inputs_require_grads"}:
+        return bool(module._forward_pre_hooks) or "forward" in module.__dict__
+    return is_intercepted(module)
+
+
 def capture_obstacle(model: nn.Module) -> str | None:
     """Why replaying a graph would not do what calling the model does, or None."""
     weight = model.get_input_embeddings().weight  # type: ignore[operator]
@@ -37,7 +45,7 @@ def capture_obstacle(model: nn.Module) -> str | None:
         return "autocast is on"
     for name, module in step_modules(model):
         kind = type(module)
-        if is_intercepted(module) or not kind.forward.__module__.startswith(CAPTURABLE_PACKAGES):
+        if _runs_other_code(module) or not kind.forward.__module__.startswith(CAPTURABLE_PACKAGES):
             return f"`{name}` ({kind.__name__}) is hooked, offloaded or not known to be safe in a graph"
         if module.training and (getattr(module, "attention_dropout", 0) or (kind is nn.Dropout and module.p)):
             return "dropout is active in training mode"

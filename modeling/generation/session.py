@@ -18,6 +18,25 @@ IDLE_MEMORY_SHARE = 0.03  # of the device; capturing again costs little beside a
 MAX_GRAPHS = 16  # per session: one for each combination of sampling stages and draft width
 
 
+def new_decode_state(rows: int, vocabulary: int, device: torch.device) -> DecodeState:
+    def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=device)
+
+    outbox_shape = (OUTBOX_SLOTS, rows, 1 + MAX_STEP_TOKENS)
+    return DecodeState(
+        numbers=zeros(5, dtype=torch.float32),
+        integers=zeros(4, dtype=torch.int64),
+        is_stop=zeros(vocabulary, dtype=torch.bool),
+        is_seen=zeros(rows, vocabulary, dtype=torch.bool),
+        tokens=zeros(rows, MAX_STEP_TOKENS, dtype=torch.int64),
+        produced=zeros(rows),
+        is_finished=zeros(rows, dtype=torch.bool),
+        accepted=zeros(rows),
+        rounds=zeros(rows),
+        outbox=torch.zeros(outbox_shape, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda"),
+    )
+
+
 class Session:
     """Owns everything that a graph points to, apart from the weights."""
 
@@ -31,26 +50,9 @@ class Session:
         self.logits: Tensor
 
     def allocate(self, vocabulary: int, device: torch.device) -> None:
-        if hasattr(self, "state"):
-            return
-
-        def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
-            return torch.zeros(shape, dtype=dtype, device=device)
-
-        rows, outbox_shape = self.rows, (OUTBOX_SLOTS, self.rows, 1 + MAX_STEP_TOKENS)
-        self.logits = zeros(rows, vocabulary, dtype=torch.float32)
-        self.state = DecodeState(
-            numbers=zeros(5, dtype=torch.float32),
-            integers=zeros(4, dtype=torch.int64),
-            is_stop=zeros(vocabulary, dtype=torch.bool),
-            is_seen=zeros(rows, vocabulary, dtype=torch.bool),
-            tokens=zeros(rows, MAX_STEP_TOKENS, dtype=torch.int64),
-            produced=zeros(rows),
-            is_finished=zeros(rows, dtype=torch.bool),
-            accepted=zeros(rows),
-            rounds=zeros(rows),
-            outbox=torch.zeros(outbox_shape, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda"),
-        )
+        if not hasattr(self, "state"):
+            self.state = new_decode_state(self.rows, vocabulary, device)
+            self.logits = torch.zeros(self.rows, vocabulary, dtype=torch.float32, device=device)
 
     def caches(self) -> list[Cache]:
         return [self.cache, *([] if self.drafter is None else self.drafter.caches())]

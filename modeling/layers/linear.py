@@ -10,7 +10,7 @@ from ...hub_kernels.backend import record_choice, triton_obstacle
 from ...hub_kernels.norm.op import rms_norm
 from ...hub_kernels.operands import Norm, Weight
 from ...hub_kernels.projection.op import project, project_onto
-from ...hub_kernels.projection.reference import add_scaled
+from ..training.dense_lora import call_linear
 from .plain import is_plain
 
 
@@ -73,14 +73,14 @@ def apply_linears(x: Tensor, modules: Sequence[nn.Module], norm: Norm | None = N
     if weights := weights_of(modules, x):
         return project(x, weights, norm, getattr(modules[0], "in_float32", False))
     x = rms_norm(x, norm)
-    return [module(x).to(x.device) for module in modules]
+    return [call_linear(module, x) for module in modules]
 
 
 def apply_output(x: Tensor, module: nn.Module, fused: Fused) -> Tensor:
     """fused.residual + fused.scale * module(x)."""
     if weights := weights_of([module], x):
         return project_onto(fused.residual, x, weights[0], fused.scale)
-    return add_scaled(fused.residual, module(x).to(x.device), fused.scale)
+    return call_linear(module, x, fused.residual, fused.scale)
 
 
 def matrix_of(module: nn.Module, x: Tensor) -> Tensor:

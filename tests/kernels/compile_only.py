@@ -6,6 +6,7 @@ Tensors on the meta device stand in for GPU tensors, so full-size models cost no
 import contextlib
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
@@ -46,6 +47,8 @@ def compiling_for(capability):
     with (
         mock.patch.object(triton.runtime.driver, "_active", AbsentDriver(capability)),
         mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch.object(torch, "is_autocast_enabled", lambda device_type="cuda": False),  # These refuse "meta".
+        mock.patch.object(torch, "autocast", lambda *args, **kwargs: contextlib.nullcontext()),
         mock.patch.object(backend, "_device_obstacle", lambda device, interpreted: None),
         mock.patch.object(launch, "_describe", lambda device, interpreted: HARDWARE[capability]),
     ):

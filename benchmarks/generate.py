@@ -1,0 +1,145 @@
+"""Times `generate()` and prefill on full-size random models, ours beside stock Transformers.
+
+    python -m benchmarks.generate minicpm4-8b --sides ours default compiled
+
+The method is in docs/speed.md. With `--out`, the rows are appended to a CSV file.
+"""
+
+import argparse
+import csv
+import datetime
+import gc
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from benchmarks.byte_limit import BANDWIDTH, step_bytes
+from benchmarks.models import build_ours, build_stock, random_prompt
+from benchmarks.presets import PRESETS
+from benchmarks.timing import decode_rate, generate, kernel_times, prefill_rate, seconds
+
+MEASURES = ("batch1", "batch32", "prefill", "sampling", "streaming", "long", "drafts")
+SAMPLING = {"do_sample": True, "temperature": 0.8, "top_k": 50, "top_p": 0.95}
+Row = tuple[str, float, str]  # what, value, unit
+
+
+class Discarding:
+    """A streamer that does what any must: take each token on the host."""
+
+    def put(self, value: torch.Tensor) -> None:
+        value.tolist()
+
+    def end(self) -> None:
+        pass
+
+
+def decoding(model: Any, name: str, prompt: torch.Tensor, tokens: int, **options: Any) -> Iterator[Row]:
+    is_ours = hasattr(model, "kernel_report")
+    rate = decode_rate(model, prompt, tokens, repeats=3 if is_ours else 1, **options)
+    yield name, rate, "tokens/s"
+    if is_ours:
+        moved, experts = step_bytes(model, generate(model, prompt, 16), prompt.shape[1] + tokens // 2)
+        yield f"{name}, share of byte limit", 100 * rate / len(prompt) * moved / BANDWIDTH, "%"
+        if experts:
+            yield f"{name}, distinct experts", experts, "per layer"
+
+
+def measure(model: Any, side: str, measures: list[str], tokens: int) -> Iterator[Row]:
+    options = {"cache_implementation": "static"} if side == "compiled" else {}
+    limit, prompt = model.config.get_text_config().max_position_embeddings, random_prompt(model, 1, 512)
+    torch.cuda.reset_peak_memory_stats()
+    if "batch1" in measures:
+        first, later = (seconds(lambda: generate(model, prompt, tokens + 1, **options)) for _ in range(2))
+        yield "first call, extra", first - later, "s"
+        yield from decoding(model, "batch 1", prompt, tokens, **options)
+        yield "batch 1, peak memory", torch.cuda.max_memory_allocated() / 2**30, "GiB"
+    if "batch32" in measures:
+        yield from decoding(model, "batch 32", random_prompt(model, 32, 128), tokens // 2, **options)
+    if "prefill" in measures and side != "compiled":
+        yield "prefill", prefill_rate(model, random_prompt(model, 1, 4096)), "tokens/s"
+    if side != "ours":
+        return
+    if "sampling" in measures:
+        yield "sampling", decode_rate(model, prompt, tokens, 1, **SAMPLING), "tokens/s"
+    if "streaming" in measures:
+        yield "streaming", decode_rate(model, prompt, tokens, 1, streamer=Discarding()), "tokens/s"
+    if "long" in measures:
+        long_prompt = random_prompt(model, 1, min(limit, 32768) - 70)
+        generate(model, long_prompt, 3)
+        clock = StepClock()
+        generate(model, long_prompt, 65, streamer=clock)
+        yield f"step after {long_prompt.shape[1]} tokens", clock.median_step() * 1e3, "ms"
+    if "drafts" in measures:
+        yield "prompt lookup", decode_rate(model, prompt, tokens, 1, prompt_lookup_num_tokens=4, **SAMPLING), "tokens/s"
+        if getattr(model, "draft_block", None) is not None:
+            yield "draft head, none accepted", decode_rate(model, prompt, tokens, 1, use_mtp=True), "tokens/s"
+
+
+class StepClock(Discarding):
+    """After a long prompt the prefill's own spread would drown the steps, so they are timed as they arrive."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, value: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def median_step(self) -> float:
+        return torch.tensor(self.times, dtype=torch.float64)[2:].diff().median().item()
+
+
+def print_profiles(model: Any) -> None:
+    for rows, length, tokens in ((1, 80, 101), (32, 3, 21), (1, 4096 - 1, 1)):
+        prompt = random_prompt(model, rows, length)
+        generate(model, prompt, tokens)
+        print(f"{rows} x {length} + {tokens} tokens")
+        print(kernel_times(lambda prompt=prompt, tokens=tokens: generate(model, prompt, tokens), most=10))
+
+
+def record(path: Path | None, preset: str, side: str, row: Row) -> None:
+    what, value, unit = row
+    print(f"{preset:22} {side:9} {what:34} {value:12,.2f} {unit}", flush=True)
+    if path is not None:
+        versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+        with path.open("a", newline="") as file:
+            fields = [preset, side, what, f"{value:.2f}", unit, torch.cuda.get_device_name(), versions]
+            csv.writer(file).writerow([*fields, datetime.date.today()])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("presets", nargs="+", choices=PRESETS)
+    parser.add_argument(
+        "--sides", nargs="+", choices=("ours", "default", "compiled"), default=["ours", "default", "compiled"]
+    )
+    parser.add_argument("--measures", nargs="+", choices=MEASURES, default=list(MEASURES[:3]))
+    parser.add_argument("--tokens", type=int, default=256, help="new tokens at batch 1; batch 32 takes half")
+    parser.add_argument("--profile", action="store_true", help="also print our time by kernel")
+    parser.add_argument("--out", type=Path)
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this needs a CUDA GPU; `python -m benchmarks.cpu` times the CPU path")
+    transformers.logging.set_verbosity_error()
+    for preset in arguments.presets:
+        for side in arguments.sides:
+            try:
+                model = build_ours(preset) if side == "ours" else build_stock(preset)
+            except ValueError as error:
+                print(error)
+                continue
+            for row in measure(model, side, arguments.measures, arguments.tokens):
+                record(arguments.out, preset, side, row)
+            if arguments.profile and side == "ours":
+                print_profiles(model)
+            del model
+            torch.compiler.reset()
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    main()
