@@ -48,6 +48,7 @@ def gpt_oss(layers: int, experts: int) -> PreTrainedConfig:
         "GptOssForCausalLM",
         num_hidden_layers=layers,
         num_local_experts=experts,
+        router_aux_loss_coef=0.9,
         quantization_config={"quant_method": "mxfp4"},
     )
 

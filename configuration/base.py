@@ -11,6 +11,7 @@ from .export import export_code, flat_name
 from .validation import (
     MAX_LABELS,
     MAX_LAYERS,
+    MAX_SIZE,
     check_annotated,
     check_choice,
     check_integer,
@@ -35,6 +36,7 @@ class FleetConfig(PreTrainedConfig):
     auto_classes: ClassVar[dict[str, str]] = {}
     # Numeric fields must be positive, except these.
     may_be_zero: ClassVar[frozenset[str]] = frozenset()
+    may_be_negative: ClassVar[frozenset[str]] = frozenset({"pad_token_id"})  # Some checkpoints write -1 for "none".
     # Keys that have an effect without being fields.
     other_keys: ClassVar[tuple[str, ...]] = ()
     # Quantised formats that the family keeps packed in memory.
@@ -49,8 +51,7 @@ class FleetConfig(PreTrainedConfig):
         self.packed_weights: dict[str, Any] | None = kwargs.pop("quantization_config") if is_packed else None
 
         for field in dataclasses.fields(self):
-            # Some checkpoints write a `pad_token_id` of -1 for "none".
-            if field.name not in STOCK_FIELDS and (field.name, getattr(self, field.name)) != ("pad_token_id", -1):
+            if field.name not in STOCK_FIELDS | self.may_be_negative:
                 may_be_zero = field.name in self.may_be_zero or field.name.endswith(("_token_id", "_token_index"))
                 check_annotated(field.name, getattr(self, field.name), field.type, may_be_zero=may_be_zero)
         self.complete(kwargs)
@@ -62,6 +63,10 @@ class FleetConfig(PreTrainedConfig):
 
     def check(self) -> None:
         """Raises if the fields do not describe a model that this code can run."""
+
+    def validate(self) -> None:
+        """Runs on saving, in place of Transformers' checks, which warn about LongRoPE as it is published."""
+        self.check()
 
     def _check_keys(self, extra: dict[str, Any]) -> None:
         fields = {field.name for field in dataclasses.fields(self)} - STOCK_FIELDS
@@ -180,14 +185,18 @@ class DecoderConfig(FleetConfig):
         check_integer("num_hidden_layers", self.num_hidden_layers, 1, MAX_LAYERS)
         self.num_key_value_heads = self.key_value_heads
         self.head_dim = self.head_size
-        rope = extra.pop("rope_scaling", None) or self.rope_parameters or {}
-        if not isinstance(rope, dict):
-            raise ValueError(f"`rope_scaling` is {rope!r}; it must be an object with a `rope_type`.")
+        rope, scaling = self.rope_parameters or {}, extra.pop("rope_scaling", None) or {}
+        for key, value in (("rope_parameters", rope), ("rope_scaling", scaling)):
+            if not isinstance(value, dict):
+                raise ValueError(f"`{key}` is {value!r}; it must be an object with a `rope_type`.")
+        if scaling:  # It replaces the other's scaling, but not its base or its channels.
+            rope = {key: rope[key] for key in rope if key.startswith(("rope_theta", "mrope_", "partial_"))} | scaling
         kind = rope.get("rope_type", rope.get("type", "default"))
         self.rope_parameters = {**rope, "rope_type": "longrope" if kind == "su" else kind}
         check_number("partial_rotary_factor", rope.get("partial_rotary_factor", extra.get("partial_rotary_factor", 1)))
 
     def check(self) -> None:
+        check_integer("pad_token_id", self.pad_token_id or 0, -MAX_SIZE)
         check_choice("hidden_act", self.hidden_act, ACTIVATIONS)
         check_multiple("num_attention_heads", self.num_attention_heads, "`num_key_value_heads`", self.key_value_heads)
         check_rope(self.rope, self.head_size, self.rotary_dim)
@@ -205,11 +214,10 @@ class DecoderConfig(FleetConfig):
     def apply_overrides(cls, stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
         if "rope_parameters" in overrides:
             stored = {key: value for key, value in stored.items() if key != "rope_scaling"}
+        if "rope_scaling" in overrides and overrides["rope_scaling"] is None:
+            overrides["rope_scaling"] = {"rope_type": "default"}
         changed = set(overrides)
         values = super().apply_overrides(stored, overrides)
-        if "rope_scaling" in changed and isinstance(replaced := values.pop("rope_parameters", None), dict):
-            kept = {key: replaced[key] for key in replaced if key.startswith(("rope_theta", "mrope_", "partial_"))}
-            values["rope_parameters"] = kept | (values.pop("rope_scaling") or {})
         for key in changed & {"rope_theta", "partial_rotary_factor"} & set(values):
             if isinstance(values.get("rope_parameters"), dict):  # Transformers lets the nested value win.
                 values["rope_parameters"] = values["rope_parameters"] | {key: values[key]}

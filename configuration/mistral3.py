@@ -36,10 +36,12 @@ class Mistral3Config(FleetConfig):
         "AutoModel": "Mistral3Model",
         "AutoModelForCausalLM": "Mistral3ForConditionalGeneration",
         "AutoModelForImageTextToText": "Mistral3ForConditionalGeneration",
+        "AutoModelForMultimodalLM": "Mistral3ForConditionalGeneration",
         "AutoModelForSequenceClassification": "Mistral3ForSequenceClassification",
     }
     sub_configs_defaults = {"text_config": Mistral3TextConfig, "vision_config": PixtralVisionConfig}
     attribute_map = {"image_token_id": "image_token_index"}
+    may_be_negative = frozenset({"vision_feature_layer"})
     keys_to_ignore_at_inference = DecoderConfig.keys_to_ignore_at_inference
 
     text_config: Any = None
@@ -48,7 +50,7 @@ class Mistral3Config(FleetConfig):
     spatial_merge_size: int = 2
     multimodal_projector_bias: bool = False
     projector_hidden_act: str = "gelu"
-    vision_feature_layer: int | list[int] = -1
+    vision_feature_layer: int = -1
     tie_word_embeddings: bool = False
     encoder_layers: int | None = None
 
@@ -60,12 +62,16 @@ class Mistral3Config(FleetConfig):
             if isinstance(values, dict):
                 check_choice(f"{section}.model_type", values.get("model_type", model_type), [model_type])
 
+    def to_dict(self) -> dict[str, Any]:
+        values = super().to_dict()
+        values["vision_config"]["rope_theta"] = self.vision_config.rope_parameters["rope_theta"]  # As published.
+        return values
+
     def check(self) -> None:
         check_choice("projector_hidden_act", self.projector_hidden_act, ACT2FN)
         check_tower(self.vision_config, "num_hidden_layers", ["num_attention_heads", "num_channels"])
-        depth, layers = self.vision_config.num_hidden_layers, self.vision_feature_layer
-        for layer in layers if isinstance(layers, list) and layers else [layers]:
-            check_integer("vision_feature_layer", layer, -depth - 1, depth)
+        depth = self.vision_config.num_hidden_layers
+        check_integer("vision_feature_layer", self.vision_feature_layer, -depth - 1, depth)
         if self.encoder_layers is not None:
             # The last layer's hidden state is the normalised one, which needs the whole model.
             check_integer("encoder_layers", self.encoder_layers, 1, self.text_config.num_hidden_layers - 1)

@@ -21,7 +21,7 @@ class InternS2MobiusTextConfig(DecoderConfig):
     base_config_key = "text_config"
     default_theta = 1e7
     has_legacy_rope_keys = False
-    may_be_zero = DecoderConfig.may_be_zero | {"mtp_num_hidden_layers"}
+    may_be_zero = DecoderConfig.may_be_zero | {"mtp_num_hidden_layers", "mtp_loss_coef"}
 
     vocab_size: int = 251392
     hidden_size: int = 2048
@@ -49,6 +49,7 @@ class InternS2MobiusTextConfig(DecoderConfig):
     mtp_num_experts: int = 256
     mtp_num_experts_per_tok: int = 8
     mtp_use_dedicated_embeddings: bool = False
+    mtp_loss_coef: float = 0.0  # the weight of the draft head's loss in training
     output_router_logits: bool = False
     router_aux_loss_coef: float = 0.001
 

@@ -74,6 +74,7 @@ class PanguExpertsConfig(PanguConfig):
     """The fields that Ultra and Pro spell alike."""
 
     may_be_zero = DecoderConfig.may_be_zero | {
+        "mtp_loss_coef",
         "num_dense_layers",
         "num_mtp_layers",
         "num_shared_experts",
@@ -89,6 +90,7 @@ class PanguExpertsConfig(PanguConfig):
     router_enable_expert_bias: bool = False
     sandwich_norm: bool = False
     num_mtp_layers: int = 0
+    mtp_loss_coef: float = 0.0  # the weight of the draft layer's loss in training
     output_router_logits: bool = False
     router_aux_loss_coef: float = 0.001
 

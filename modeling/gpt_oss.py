@@ -36,6 +36,8 @@ class GptOssAttention(GroupedQueryAttention):
 class GptOssExperts(StackedExperts):
     """Gate and up rows are interleaved. Unpacked matrices are stored [in, out], packed ones [out, in]."""
 
+    is_transposed = True  # PEFT reads this to lay out its adapters.
+
     def __init__(self, config: GptOssConfig) -> None:
         super().__init__()
         count, width, inner = config.num_local_experts, config.hidden_size, config.intermediate_size

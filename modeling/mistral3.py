@@ -64,12 +64,10 @@ class Mistral3Model(Mistral3PreTrainedModel, MultimodalModel):
             raise ValueError("A model loaded with `encoder_layers` has no vision tower.")
         whole = [list(pixel_values.shape[-2:])] * len(pixel_values)
         sizes = whole if image_sizes is None else torch.as_tensor(image_sizes).tolist()
-        layers = config.vision_feature_layer
+        layer = config.vision_feature_layer
         pixel_values = pixel_values.to(self.vision_tower.dtype)
-        tower = self.vision_tower(pixel_values, image_sizes=sizes, output_hidden_states=layers != -1, return_dict=True)
-        patches = tower.last_hidden_state
-        if layers != -1:
-            patches = torch.cat([tower.hidden_states[i] for i in ([layers] if isinstance(layers, int) else layers)], -1)
+        tower = self.vision_tower(pixel_values, image_sizes=sizes, output_hidden_states=layer != -1, return_dict=True)
+        patches = tower.last_hidden_state if layer == -1 else tower.hidden_states[layer]
         side = config.vision_config.patch_size * config.spatial_merge_size
         features = self.multi_modal_projector(patches[0], sizes)
         counts = [(height // side) * (width // side) for height, width in sizes]

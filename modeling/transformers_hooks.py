@@ -2,8 +2,10 @@
 
 import os
 import re
+from pathlib import Path
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
@@ -13,7 +15,14 @@ from ..hub_kernels.backend import is_recording_choices
 from .generation.loop import DecodeLoop
 from .generation.request import Request
 from .layers.cache import ledger_of
-from .layers.strict_loading import check_shapes, check_stored_experts, stored_tensors
+from .layers.strict_loading import (
+    check_shapes,
+    check_stored_experts,
+    marked_generation_config,
+    report_unquantised_experts,
+    stored_tensors,
+)
+from .placement.paged import batching_config
 
 CACHE_IMPLEMENTATIONS = (None, "dynamic", "static")
 
@@ -56,12 +65,15 @@ class CheckpointNames(PreTrainedModel):
             return load_arguments
         return load_arguments | {"key_mapping": (load_arguments.get("key_mapping") or {}) | cls.prefix_patterns()}
 
+    def use_published_names(self) -> None:
+        """On saving, Transformers would undo only what loading did, and nothing for a new model."""
+        renamings = [WeightRenaming(stored, path) for stored, path in self.prefix_patterns().items()]
+        # Mobius stores its banks stacked, under names that the patterns do not match.
+        self._weight_conversions = [*renamings, *self.expert_converters()]
+
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
-        # Transformers would undo only what loading did, and nothing for a new model. A quantiser has its own layout.
-        if getattr(self, "hf_quantizer", None) is None or self.stored_prefixes:
-            renamings = [WeightRenaming(stored, path) for stored, path in self.prefix_patterns().items()]
-            # Mobius stores its banks stacked, under names that the patterns do not match.
-            self._weight_conversions = [*renamings, *self.expert_converters()]
+        if getattr(self, "hf_quantizer", None) is None or self.stored_prefixes:  # A quantiser has its own layout.
+            self.use_published_names()
         super().save_pretrained(save_directory, *args, **kwargs)
 
     @staticmethod
@@ -70,6 +82,8 @@ class CheckpointNames(PreTrainedModel):
     ) -> Any:
         if model.stored_expert_names is not None and not load_config.ignore_mismatched_sizes:
             check_stored_experts(model, state_dict or stored_tensors(checkpoint_files or []), model.stored_expert_names)
+        if load_config.hf_quantizer is not None:
+            report_unquantised_experts(model, load_config.hf_quantizer)
         frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
         result = PreTrainedModel._load_pretrained_model(model, state_dict, checkpoint_files, load_config, **kwargs)
         for name in frozen:  # Loading makes every floating-point parameter trainable.
@@ -80,7 +94,12 @@ class CheckpointNames(PreTrainedModel):
     def _finalize_model_loading(model: PreTrainedModel, load_config: Any, loading_info: Any) -> Any:
         if not load_config.ignore_mismatched_sizes:
             check_shapes(loading_info.mismatched_keys)
-        return PreTrainedModel._finalize_model_loading(model, load_config, loading_info)
+        # Unused tensors stay out of the log: `check_loaded_tensors` raises unless they are unused on purpose.
+        model._adjust_missing_and_unexpected_keys(loading_info)
+        unused, loading_info.unexpected_keys = loading_info.unexpected_keys, set()
+        loading_info = PreTrainedModel._finalize_model_loading(model, load_config, loading_info)
+        loading_info.unexpected_keys = unused
+        return loading_info
 
 
 class FleetGenerationMixin(GenerationMixin):
@@ -90,6 +109,29 @@ class FleetGenerationMixin(GenerationMixin):
         self.sessions.clear()  # `.to()` and its kin: graphs would be stale, and their memory is wanted back.
         return super()._apply(*args, **kwargs)
 
+    def init_continuous_batching(
+        self, generation_config: Any = None, continuous_batching_config: Any = None, **kwargs: Any
+    ) -> Any:
+        settings = batching_config(self, continuous_batching_config)
+        return super().init_continuous_batching(generation_config, settings, **kwargs)
+
+    def adjust_generation_fn(
+        self, generation_config: Any, from_auto_class: bool, from_pipeline: Any, source: Any, **kwargs: Any
+    ) -> None:
+        if generation_config is None and source is not None:
+            generation_config = marked_generation_config(Path(source, kwargs["subfolder"] or ""))
+        super().adjust_generation_fn(generation_config, from_auto_class, from_pipeline, source, **kwargs)
+
+    def _prepare_model_inputs(self, inputs: Any, bos_token_id: Any, model_kwargs: dict[str, Any]) -> Any:
+        prompt, name, model_kwargs = super()._prepare_model_inputs(inputs, bos_token_id, model_kwargs)
+        if not isinstance(prompt, Tensor):
+            raise TypeError(f"`{name}` must be a tensor, not a {type(prompt).__name__}; unpack a tokenizer's with **.")
+        if prompt.ndim < 2 or prompt.numel() == 0:
+            raise ValueError(
+                f"`{name}` must be [batch, tokens] and not empty, but has the shape {tuple(prompt.shape)}."
+            )
+        return prompt, name, model_kwargs
+
     def _prepare_position_ids_for_generation(
         self, inputs_tensor: Tensor, model_kwargs: dict[str, Any]
     ) -> Tensor | None:
@@ -98,9 +140,11 @@ class FleetGenerationMixin(GenerationMixin):
             return None
         ids = model_kwargs.get("input_ids") if inputs_tensor.is_floating_point() else inputs_tensor
         arguments = model_kwargs | {"input_ids": ids if ids is not None and ids.numel() else None}
-        if model_kwargs["attention_mask"].shape[1] == inputs_tensor.shape[1]:
+        earlier = model_kwargs["attention_mask"].shape[1] - inputs_tensor.shape[1]
+        if not earlier:
             arguments["cache"] = None  # The prompt is the whole text, and follows nothing.
-        return self.model.prompt_positions(**arguments)
+        positions = self.model.prompt_positions(**arguments)
+        return None if positions is None else F.pad(positions, (earlier, 0))
 
     def _validate_generated_length(
         self, generation_config: GenerationConfig, input_ids_length: int, *args: Any
@@ -142,8 +186,6 @@ class FleetGenerationMixin(GenerationMixin):
     ) -> Any:
         cache, mask = model_kwargs.get("cache"), model_kwargs.get("attention_mask")
         ledger = None if cache is None else ledger_of(cache)
-        if input_ids.shape[1] == 0 and model_kwargs.get("inputs_embeds") is None:
-            raise ValueError("The prompt is empty; it needs at least one token.")
         columns = mask_columns(generation_config, model_kwargs)
         if ledger is not None and not ledger.seen and model_kwargs.get("inputs_embeds") is None:
             if columns != input_ids.shape[1] and not generation_config.is_assistant:

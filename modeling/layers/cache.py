@@ -178,6 +178,13 @@ def _import_keys(stock_layers: list[Any], layers: list[RingLayer], ledger: Ledge
         layer.keys, layer.values, layer.is_initialized = stock.keys, stock.values, True
 
 
+def make_writable(cache: Cache) -> None:
+    """Tensors made under `torch.inference_mode` cannot be written outside it, but their copies can."""
+    counters = cache.layers[0].ledger.counters
+    if counters is not None and counters.is_inference() and not torch.is_inference_mode_enabled():
+        copy_cache(cache, cache)
+
+
 def copy_cache(source: Cache, target: Cache, *, move: bool = False) -> None:
     """Makes `target` equal to `source`. Buffers of the right shape keep their address, unless moving."""
 

@@ -29,6 +29,7 @@ class Ledger:
         self.jumps: np.ndarray | None = None  # Likewise: how much more than by one each column moved the position.
         self.peak = 0  # The most columns ever held: rings have been overwritten up to there.
         self.floor = 0  # Rings hold nothing from before this column.
+        self.is_writing = False  # Set during a forward, and left set by one that fails.
         self.is_managed = False  # Set while the decode loop does the reserving and checking.
 
     @property
@@ -58,6 +59,8 @@ class Ledger:
         """Makes sure that the counters exist for this batch, and are zero if nothing is cached."""
         if self.seen and rows != self.rows:
             raise ValueError(f"The cache holds {self.rows} rows, but the input has {rows}.")
+        if self.is_writing and self.seen and (self.is_recurrent or self.window is not None):
+            raise RuntimeError("A forward failed while it overwrote this cache's state. Start again with a new cache.")
         if self.counters is None or rows != self.rows:
             self.counters = torch.zeros(2, rows, dtype=torch.int32, device=device)
         elif not self.seen:

@@ -38,9 +38,11 @@ class MultimodalModel(FleetPreTrainedModel):
             for modality, output in encoded.items():
                 embeddings = self._insert(embeddings, input_ids, modality, joined_features(output))
             input_ids, inputs_embeds = None, embeddings
-        for option in ("output_hidden_states", "output_attentions", "return_dict"):
+        for option in ("output_hidden_states", "output_attentions"):
             if kwargs.get(option) is None:
                 kwargs[option] = getattr(self.config, option) or None
+        if kwargs.get("return_dict") is None:
+            kwargs["return_dict"] = self.config.return_dict
         return self.language_model(input_ids=input_ids, inputs_embeds=inputs_embeds, **kwargs)
 
     def placeholders(self, embeddings: Tensor | None, input_ids: Tensor | None, token_id: int) -> Tensor:

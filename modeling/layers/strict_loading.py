@@ -1,9 +1,11 @@
 """Turns what Transformers only logs about a checkpoint into errors that name the file or tensor."""
 
+import codecs
 import contextlib
 import os
 import pickle
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -12,9 +14,11 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.modeling_utils import load_state_dict
-from transformers.utils import CONFIG_NAME, cached_file
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file
+
+from ...configuration.validation import read_config_file
 
 Source = str | os.PathLike[str] | None
 
@@ -41,6 +45,20 @@ def _stored_config(source: Source, arguments: dict[str, Any]) -> Path | None:
         if path := cached_file(source, CONFIG_NAME, local_files_only=True, **options):
             return Path(path)
     return None
+
+
+def marked_generation_config(folder: Path) -> GenerationConfig | None:
+    """A local folder's generation settings if a byte-order mark hides them from Transformers, else None.
+
+    Transformers passes over a generation config that it cannot parse, and with it the stop tokens. This raises.
+    """
+    path = next((folder / name for name in (GENERATION_CONFIG_NAME, CONFIG_NAME) if (folder / name).is_file()), None)
+    if path is None:
+        return None
+    values = read_config_file(path)
+    if not path.read_bytes().startswith(codecs.BOM_UTF8):
+        return None
+    return (GenerationConfig.from_model_config if path.name == CONFIG_NAME else GenerationConfig.from_dict)(values)
 
 
 def stored_tensors(files: Iterable[str | Path]) -> dict[str, Tensor]:
@@ -97,6 +115,23 @@ def check_stored_experts(model: PreTrainedModel, stored: Mapping[str, Tensor], p
             raise ValueError(f"The checkpoint has tensors that its config does not explain: {listed(extra)}.")
         compared = [(names[matrix], stored[names[matrix]].shape, shape) for matrix, shape in wanted.items()]
         check_shapes([entry for entry in compared if entry[1] != entry[2]])
+
+
+def report_unquantised_experts(model: PreTrainedModel, quantizer: Any) -> None:
+    """Most quantisers replace only `nn.Linear`, and so save little on a model that is mostly experts."""
+    skipped = sum(
+        parameter.numel()
+        for name, parameter in model.named_parameters()
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj"))
+        and parameter.element_size() > 1
+        and not quantizer.param_needs_quantization(model, name)
+    )
+    if skipped:
+        warnings.warn(
+            f"{type(quantizer).__name__} does not quantise stacked experts: {skipped:,} of the model's "
+            f"{model.num_parameters():,} parameters stay at full size.",
+            stacklevel=2,
+        )
 
 
 def check_loaded_tensors(model: PreTrainedModel, report: dict[str, Any], source: Source, arguments: dict) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import Cache
 
 from ...hub_kernels.operands import Rotation
-from .cache import ledger_of
+from .cache import ledger_of, make_writable
 from .ledger import MAX_STEP_TOKENS, Ledger
 from .rotary import Rotary
 from .sequences import Sequences
@@ -52,6 +52,7 @@ class Tokens:
         """Counts the tokens as cached. Until then a failed forward has added nothing."""
         if self.ledger is None or self.ledger.counters is None:
             return
+        self.ledger.is_writing = False
         counters, jumps = self.ledger.counters, None
         if self._given_positions is not None:
             jumps = self._position_jumps(self._given_positions, counters[1])
@@ -90,6 +91,7 @@ class Tokens:
         is_step = is_step and not torch.is_grad_enabled() and self.attentions is None and self.backend != "eager"
         past = None
         if ledger is not None and not ledger.is_managed:
+            make_writable(self.cache)
             ledger.open(rows, device)
             past = ledger.real_counts()
         if not is_step:
@@ -104,6 +106,7 @@ class Tokens:
                 )
             if ledger is not None:
                 ledger.reserve(max(longest, 1))
+                ledger.is_writing = True
         self._rotation = rotary(self._positions(position_ids, device))
 
     def _describe_sequences(

@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 import torch
 
@@ -19,3 +21,14 @@ def name(request):
 @pytest.fixture
 def model(name):
     return tiny_model(name)
+
+
+@pytest.fixture
+def transformers_log():
+    """The warnings that Transformers logs during the test."""
+    messages = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("transformers").addHandler(handler)
+    yield messages
+    logging.getLogger("transformers").removeHandler(handler)

@@ -128,6 +128,28 @@ def test_a_cache_can_be_repeated_reset_and_used_again(model):
     assert_rows_match(model, model(ids[:, 2:], cache=cache).logits, ids)
 
 
+def test_a_cache_from_inference_mode_works_outside_it(model):
+    ids = random_ids(1, 14)
+    with torch.inference_mode():
+        cache = model(ids[:, :12]).cache
+    assert_rows_match(model, model(ids[:, 12:], cache=cache).logits, ids)
+
+
+def test_after_a_failed_forward_a_cache_is_whole_or_refused(name, model):
+    def fail(*_):
+        raise KeyboardInterrupt
+
+    ids = random_ids(1, 40)
+    cache = model(ids[:, :12]).cache
+    with model.text_stack.norm.register_forward_hook(fail), pytest.raises(KeyboardInterrupt):
+        model(random_ids(1, 28, seed=1), cache=cache)
+    if name in ("gpt-oss", "mobius"):
+        with pytest.raises(RuntimeError, match="new cache"):
+            model(ids[:, 12:], cache=cache)
+    else:
+        assert_rows_match(model, model(ids[:, 12:], cache=cache).logits, ids)
+
+
 def test_a_cache_grows_past_its_first_allocation(model):
     ids = random_ids(1, 262)
     cache = model(ids[:, :250]).cache
