@@ -26,11 +26,13 @@ class PendingDeviceMap(dict):
 
 class PlacementHooks(PreTrainedModel):
     @classmethod
-    def from_pretrained(cls, source: str | os.PathLike[str] | None, *args: Any, **kwargs: Any) -> Any:
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: str | os.PathLike[str] | None, *args: Any, **kwargs: Any
+    ) -> Any:
         text_class = cls.config_class.sub_configs.get("text_config", cls.config_class)
         if kwargs.get("device_map") in ("auto", "balanced") and hasattr(text_class, "num_blocks"):
             kwargs["device_map"] = PendingDeviceMap(kwargs.get("max_memory"))
-        return super().from_pretrained(source, *args, **kwargs)
+        return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
 
     @classmethod
     def _load_pretrained_model(
@@ -56,7 +58,7 @@ class PlacementHooks(PreTrainedModel):
         # On every load, since another version of this code may have registered its own in between.
         ALL_PARALLEL_STYLES.register(SHARED_BY_HEADS, SharedByHeads())
         model.tp_plan = tensor_plan(model, layout.tp_size)
-        model.ep_plan, model.fsdp_plan = expert_plan(model), fsdp_plan(model)
+        model.ep_plan, model.fsdp_plan = expert_plan(model), fsdp_plan(model, layout.ep_size > 1)
         model = super().maybe_distribute_model(model, layout, meshes)
         if layout.pp_size > 1:
             guard_pipeline(model)
@@ -64,6 +66,13 @@ class PlacementHooks(PreTrainedModel):
         if groups and model.can_generate():
             guard_generation(model, groups, is_pipeline=layout.pp_size > 1)
         return model
+
+    def set_use_kernels(self, use_kernels: bool, *args: Any, **kwargs: Any) -> None:
+        if use_kernels and getattr(getattr(self.config, "distributed_config", None), "ep_size", 1) > 1:
+            raise ValueError(
+                "`use_kernels` would replace the experts' `forward`, through which `ep_size` sends tokens."
+            )
+        super().set_use_kernels(use_kernels, *args, **kwargs)
 
     def _check_and_adjust_attn_implementation(self, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
         name = attention_name(attn_implementation)

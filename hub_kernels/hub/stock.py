@@ -44,20 +44,24 @@ def _operand(module: Any) -> ExpertWeights:
     return ExpertWeights(weight("gate_up_proj"), weight("down_proj"), *module._fleetlm_gate)
 
 
-def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def experts_forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, adapters: tuple = ()
+) -> Tensor:
     """A function for Transformers' `ALL_EXPERTS_FUNCTIONS`."""
     experts = module.operand() if hasattr(module, "operand") else _operand(module)
     if module._is_expert_parallel:  # Experts of other processes have an id past the last, and no weight.
         top_k_index = top_k_index.clamp(max=module.num_experts - 1)
     ids, weights = top_k_index.long().contiguous(), top_k_weights.float().contiguous()
-    return routed_experts(hidden_states.contiguous(), ids, weights, experts)
+    return routed_experts(hidden_states.contiguous(), ids, weights, experts._replace(adapters=adapters))
 
 
 class Experts(nn.Module):
-    """The same as a layer for `kernels.kernelize`."""
+    """The same as a layer, for a `kernel_config` of this package's models."""
 
     has_backward = True
     can_torch_compile = False
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return experts_forward(self, hidden_states, top_k_index, top_k_weights)
+    def forward(
+        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, adapters: tuple = ()
+    ) -> Tensor:
+        return experts_forward(self, hidden_states, top_k_index, top_k_weights, adapters)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 from accelerate.hooks import AlignDevicesHook
 from accelerate.utils import align_module_device, has_offloaded_params
@@ -17,7 +18,7 @@ def is_intercepted(module: nn.Module, may_be_offloaded: bool = False) -> bool:
         return True
     if "forward" not in module.__dict__:
         return False
-    hook = module.__dict__.get("_hf_hook")
+    hook: Any = module.__dict__.get("_hf_hook")
     return type(hook) is not AlignDevicesHook or hook.io_same_device or (hook.offload and not may_be_offloaded)
 
 

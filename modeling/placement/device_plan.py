@@ -41,8 +41,11 @@ def plan_devices(model: Any, max_memory: Mapping[Device, int | str] | None = Non
     plan = _plan_around_banks(model, sizes, dict(room))
     main = next(iter(room), "cpu")
     if isinstance(main, int) and {"cpu", "disk"} & set(plan.values()):
-        room[main] -= MOVED_BYTES  # Offloaded weights pass through this device.
-        plan = _plan_around_banks(model, sizes, room)
+        # Offloaded weights pass through this device: some experts, or at worst a matrix as large as the vocabulary.
+        plan = _plan_around_banks(model, sizes, room | {main: room[main] - MOVED_BYTES})
+        if any(plan[name] in ("cpu", "disk") for name in plan if name.endswith(("embed_tokens", "lm_head"))):
+            passing = max(MOVED_BYTES, model.get_input_embeddings().weight.nbytes)
+            plan = _plan_around_banks(model, sizes, room | {main: room[main] - passing})
     return {"": main} if set(plan.values()) == {main} else plan
 
 
@@ -114,7 +117,7 @@ def describe_placement(model: Any, max_memory: Mapping[Device, int | str]) -> li
     for device in sorted(held, key=lambda device: (isinstance(device, str), device)):
         label = f"GPU {device}" if isinstance(device, int) else device
         lines.append(f"{label}: {sum(sizes[name] for name in held[device]) / 1e9:.2f} GB")
-        numbered = defaultdict(list)
+        numbered: dict[str, list[int]] = defaultdict(list)
         for name in held[device]:
             number = re.search(r"(?<=\.)\d+(?=\.|$)", name)
             pattern = name if number is None else f"{name[: number.start()]}{{}}{name[number.end() :]}"

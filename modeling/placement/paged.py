@@ -35,7 +35,7 @@ class PagedTokens(Tokens):
         starts[0, 0 if bounds is None else bounds[:-1].cpu().numpy()] = True
         self._rotation = rotation
         self._starts = starts
-        self._by_key_bounds: dict[int, Sequences] = {}
+        self._by_key_bounds: dict[Tensor, Sequences] = {}  # one entry for each kind of layer
         self.sequences = self._sequences_with(None)
 
     def _sequences_with(self, key_bounds: Tensor | None) -> Sequences:
@@ -51,9 +51,9 @@ class PagedTokens(Tokens):
         arguments = dict(self.arguments)  # `update` narrows these down to the layer's kind.
         stored = self.pages.update(*(part.transpose(0, 1)[None] for part in pair), layer, kwargs=arguments)
         if (bounds := arguments.get("cu_seq_lens_k")) is not None:
-            if id(bounds) not in self._by_key_bounds:
-                self._by_key_bounds[id(bounds)] = self._sequences_with(bounds)
-            self.sequences = self._by_key_bounds[id(bounds)]
+            if bounds not in self._by_key_bounds:
+                self._by_key_bounds[bounds] = self._sequences_with(bounds)
+            self.sequences = self._by_key_bounds[bounds]
         keys, values = (part[0].transpose(0, 1) for part in stored)
         return (torch.cat([keys, values], dim=-1), None) if v is None else (keys, values[..., : v.shape[-1]])
 
@@ -64,6 +64,8 @@ def batching_config(model: Any, requested: ContinuousBatchingConfig | None) -> C
         raise ValueError("This model was loaded as an encoder and cannot generate.")
     if getattr(getattr(model.config, "distributed_config", None), "pp_size", 1) > 1:
         raise ValueError("Continuous batching needs a cache for every layer, which a pipeline stage lacks.")
+    if model.device.type == "meta" or len({weight.device for weight in model.parameters()}) > 1:
+        raise ValueError("Continuous batching keeps its cache on one device, but this model is split or offloaded.")
     config = model.text_stack.config
     kinds = getattr(config, "layer_types", None)
     for index, block in enumerate(model.text_stack.layers[: model.text_stack.depth]):

@@ -66,7 +66,8 @@ def _mixer_rules(mixer: Any, config: Any, processes: int) -> Plan:
 
 
 def tensor_plan(model: Any, processes: int) -> Plan:
-    config, plan = model.config.get_text_config(), {}
+    config = model.config.get_text_config()
+    plan: Plan = {}
     for name, module in model.named_modules():
         if isinstance(module, Block):
             rules = _mixer_rules(module.mixer, config, processes)
@@ -82,7 +83,7 @@ def tensor_plan(model: Any, processes: int) -> Plan:
 
 
 def expert_plan(model: nn.Module) -> Plan:
-    plan = {}
+    plan: Plan = {}
     for name, module in model.named_modules():
         if isinstance(module, StackedExperts):
             plan |= {_rule(name, part): "grouped_gemm" for part, _ in module.named_parameters(recurse=False)}
@@ -90,10 +91,12 @@ def expert_plan(model: nn.Module) -> Plan:
     return plan
 
 
-def fsdp_plan(model: nn.Module) -> Plan:
+def fsdp_plan(model: nn.Module, is_expert_parallel: bool) -> Plan:
     """Blocks, banks and vision parts are gathered while they run. The rest stays with the root, for fused ops."""
 
     def units(module: nn.Module, name: str) -> Iterator[str]:
+        if isinstance(module, StackedExperts) and is_expert_parallel:
+            return  # Transformers wraps these itself.
         if isinstance(module, Block | StackedExperts) or type(module).__module__.startswith("transformers.models."):
             yield _rule(name)
             return

@@ -28,6 +28,8 @@ def check_layout(model: Any, layout: Any) -> None:
                 f"{name} cannot run as a pipeline: Transformers splits only a text stack with a language head, and "
                 "no vision tower or shared banks. Use `tp_size`, `fsdp_size` or a `device_map`."
             )
+        if layout.tp_size > 1:
+            raise ValueError("`pp_size` cannot go with `tp_size`: Transformers would shard layers that a stage lacks.")
         if layout.pp_size > len(model.base_model.layers):
             raise ValueError(f"`pp_size` is {layout.pp_size}, but there are {len(model.base_model.layers)} layers.")
     if counts and layout.tp_size > 1 and layout.ep_size == 1:
@@ -59,7 +61,8 @@ def guard_generation(model: Any, groups: list[Any], is_pipeline: bool) -> None:
 
     @functools.wraps(generate)
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        if is_pipeline and kwargs.get("use_mtp"):
+        settings = kwargs.get("generation_config") or model.generation_config
+        if is_pipeline and kwargs.get("use_mtp", settings.use_mtp):
             raise ValueError("`use_mtp` needs the embeddings and the head in one process, which a pipeline lacks.")
         device = model.device
         seed = torch.randint(1 << 62, (1,), device="cpu").to(device)

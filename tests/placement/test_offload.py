@@ -3,6 +3,7 @@
 import accelerate
 import pytest
 import torch
+from accelerate.hooks import attach_align_device_hook
 from accelerate.utils import OffloadedWeightsLoader
 from safetensors.torch import load_file
 
@@ -130,15 +131,13 @@ def test_hook_on_offloaded_experts_still_runs():
 
 def test_adapters_on_offloaded_experts(moves):
     peft = pytest.importorskip("peft")
-    base, ids = tiny_model("mobius"), random_ids(1, 5)
-    plain = base(ids).logits
+    model, ids = tiny_model("mobius"), random_ids(1, 5)
+    plain = model(ids).logits
     torch.manual_seed(0)
-    config = base.lora_config(r=2, init_lora_weights=False)
-    expected = peft.get_peft_model(base, config)(ids).logits
-    for bank in base.text_stack.meta_mlp:
-        accelerate.cpu_offload(bank.experts.base_layer, torch.device("cpu"))
-        bank.experts.base_layer._hf_hook = bank.experts.base_layer._hf_hook.hooks[-1]
-    assert_close(base(ids).logits, expected)
+    expected = peft.get_peft_model(model, model.lora_config(r=2, init_lora_weights=False))(ids).logits
+    for bank in model.text_stack.meta_mlp:
+        attach_align_device_hook(bank.experts.base_layer, torch.device("cpu"), offload=True)
+    assert_close(model(ids).logits, expected)
     assert moves and not torch.allclose(plain, expected, atol=1e-2)
 
 
