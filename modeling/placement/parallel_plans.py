@@ -43,15 +43,8 @@ def _rule(*names: str) -> str:
     return re.sub(r"\.\d+(?=\.|$)", ".*", ".".join(filter(None, names)))
 
 
-def _are_linear(module: nn.Module, names: tuple[str, ...]) -> bool:
-    """Packed projections are not split: their blocks of scales do not follow the heads."""
-    return all(type(child) is nn.Linear for name, child in module.named_children() if name in names)
-
-
 def _mixer_rules(mixer: Any, config: Any, processes: int) -> Plan:
     """Each process takes some heads if it can. Else it holds a part of each matrix, and mixes all heads."""
-    if not _are_linear(mixer, MIXER_INPUTS + MIXER_OUTPUTS):
-        return {}
     is_latent = hasattr(mixer, "kv_b_proj")
     groups = config.num_attention_heads if is_latent else config.key_value_heads
     if (is_latent or isinstance(mixer, GroupedQueryAttention)) and groups % processes == 0:
@@ -72,13 +65,18 @@ def tensor_plan(model: Any, processes: int) -> Plan:
         if isinstance(module, Block):
             rules = _mixer_rules(module.mixer, config, processes)
             plan |= {_rule(name, module.mixer_name, part): style for part, style in rules.items()}
-        elif isinstance(module, GatedMLP) and _are_linear(module, ("gate_proj", "up_proj", "down_proj")):
+        elif isinstance(module, GatedMLP):
             plan |= {_rule(name, "gate_proj"): "colwise", _rule(name, "up_proj"): "colwise"}
             plan[_rule(name, "down_proj")] = "rowwise"
         elif module is model.get_input_embeddings():
             plan[name] = "embedding_rowwise"
         elif name == "lm_head":
             plan[name] = "colwise_gather_output"
+    # A packed projection cannot be split, since its blocks of scales do not follow the heads, nor can its partners.
+    for name, module in model.named_modules():
+        if plan.get(_rule(name), "").startswith(("colwise", "rowwise")) and type(module) is not nn.Linear:
+            owner = _rule(name.rpartition(".")[0]) or name
+            plan = {rule: style for rule, style in plan.items() if not f"{rule}.".startswith(f"{owner}.")}
     return plan
 
 

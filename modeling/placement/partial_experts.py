@@ -47,18 +47,22 @@ def _stored(weights: Mapping[str, Tensor], name: str) -> Tensor:
         return file.get_tensor(entry.get("weight_name", name))
 
 
-def _fetch(experts: Any, adapters: Adapters, chosen: list[int], device: torch.device) -> Compute:
-    """Moves the chosen experts into a copy of the module, where their ids count from zero."""
+def _fetch(experts: Any, adapters: Adapters, chosen: list[int], room: int, device: torch.device) -> Compute:
+    """Moves the chosen experts into a copy of the module, where their ids count from zero.
+
+    The copy has `room` experts, the last ones unused: the kernels compile anew for each number of experts.
+    """
     part = copy.copy(experts)
     part._parameters = dict(experts._parameters)
     for name, parameter in experts.named_parameters(recurse=False):
         source = _stored(experts._hf_hook.weights_map, name).detach()
-        target = torch.empty(len(chosen), *source.shape[1:], dtype=parameter.dtype, device=device)
-        for row, expert in zip(target, chosen, strict=True):
+        target = torch.empty(room, *source.shape[1:], dtype=parameter.dtype, device=device)
+        for row, expert in zip(target, chosen, strict=False):
             # From page-locked memory, one expert travels while the host prepares the next.
             row.copy_(source[expert].pin_memory() if target.is_cuda else source[expert], non_blocking=target.is_cuda)
         part._parameters[name] = target
-    updates = ([update._replace(a=update.a[chosen], b=update.b[chosen]) for update in pair] for pair in adapters)
+    padded = chosen + chosen[:1] * (room - len(chosen))
+    updates = ([update._replace(a=update.a[padded], b=update.b[padded]) for update in pair] for pair in adapters)
     return functools.partial(part.forward_at_hand, adapters=tuple(ExpertAdapters(*pair) for pair in updates))
 
 
@@ -72,10 +76,11 @@ def run_offloaded_experts(
     chosen, places = top_k_index.cpu().unique(return_inverse=True)
     places = places.to(top_k_index)
     if len(chosen) <= at_once:
-        return _fetch(experts, adapters, chosen.tolist(), x.device)(x, places, weights)
+        room = min(at_once, 1 << (len(chosen) - 1).bit_length())
+        return _fetch(experts, adapters, chosen.tolist(), room, x.device)(x, places, weights)
     total = torch.zeros_like(x, dtype=torch.float32)
     for start in range(0, len(chosen), at_once):
-        compute = _fetch(experts, adapters, chosen[start : start + at_once].tolist(), x.device)
+        compute = _fetch(experts, adapters, chosen[start : start + at_once].tolist(), at_once, x.device)
         total = _add_pairs(total, compute, x, places - start, weights, (start <= places) & (places < start + at_once))
         del compute  # Frees these experts before the next arrive.
     return total.to(x.dtype)

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from fleetlm.modeling.layers.linear import Projection
+from fleetlm.modeling.placement.parallel_plans import tensor_plan
 from tests.placement.ranks import CHECKS, MODELS
 from tests.tiny import tiny_model
 
@@ -33,3 +35,10 @@ def test_every_architecture_and_plan(tmp_path):
     for results in run_ranks(tmp_path):
         assert results.keys() == CHECKS.keys()
         assert not any(results.values()), "\n".join(f"{name}: {error}" for name, error in results.items() if error)
+
+
+def test_packed_projection_keeps_its_branch_whole_in_every_layer():
+    model = tiny_model("gpt-oss")
+    assert "model.layers.*.self_attn.sinks" in tensor_plan(model, 2)
+    model.model.layers[1].self_attn.k_proj = Projection()
+    assert tensor_plan(model, 2).keys() == {"model.embed_tokens", "lm_head"}
