@@ -69,7 +69,8 @@ def _is_licence(path: Path) -> bool:
 
 def _standardise_tokenizer(files: Files, source: Source) -> None:
     settings = files.get(SETTINGS, {})
-    has_own_code = bool(settings.get("auto_map"))
+    code = settings.get("auto_map")  # Older files have the tokenizer's entry alone, as a list.
+    has_own_code = bool(code.get("AutoTokenizer") if isinstance(code, dict) else code)
     if settings.get("tokenizer_class") == "PanguTokenizer" and "tokenizer.model" in files:
         settings = PANGU_SPECIAL_TOKENS | files.get("special_tokens_map.json", {}) | settings
         files[VOCABULARY] = json.loads(pangu_tokenizer(source.path("tokenizer.model"), settings).to_str())
@@ -78,7 +79,7 @@ def _standardise_tokenizer(files: Files, source: Source) -> None:
     elif "tekken.json" in files and VOCABULARY not in files:
         files[VOCABULARY] = json.loads(tekken_tokenizer(source.path("tekken.json")).to_str())
         settings = TEKKEN_SPECIAL_TOKENS | settings
-    elif not has_own_code:
+    elif not has_own_code or not has_tokenizer(files):
         if "tekken.json" in files:
             use_tekken_splitting(files[VOCABULARY], files["tekken.json"])
         return

@@ -19,6 +19,7 @@ SMALL_FILES = [
     *("*.json", "*.jinja", "merges.txt", "tokenizer.model", "*README.md"),
     *(f"*{spelling}*" for word in LICENCE_WORDS for spelling in (word, word.title(), word.upper())),
 ]
+WEIGHTS_AND_CODE = ["*.safetensors", "*.bin", "*.pt", "*.pth", "*.py"]
 
 
 def _is_hub_blob(path: Path) -> bool:
@@ -49,7 +50,8 @@ class Source:
         except HFValidationError:
             raise FileNotFoundError(f"There is no folder {repo_id}.") from None
         try:
-            return Path(snapshot_download(repo_id, revision=revision, allow_patterns=SMALL_FILES))
+            patterns: dict[str, Any] = {"allow_patterns": SMALL_FILES, "ignore_patterns": WEIGHTS_AND_CODE}
+            return Path(snapshot_download(repo_id, revision=revision, **patterns))
         except OSError as error:
             reason = str(error).strip().splitlines()[0]
             raise OSError(f"There is no folder {repo_id}, and the Hub gave no model of that name: {reason}") from error

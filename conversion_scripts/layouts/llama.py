@@ -9,6 +9,7 @@ from ...configuration.validation import MAX_LAYERS, check_integer, check_number
 from .layout import Layout, Values
 from .published import architecture_of
 
+LLAMA = "Llama"
 SHARED_FIELDS = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim"),
     *("num_key_value_heads", "hidden_act", "rms_norm_eps", "max_position_embeddings", "attention_dropout"),
@@ -89,4 +90,4 @@ def llama_layout(target: str) -> Layout:
         formats = {key: values[key] for key in ("dtype", "torch_dtype", "quantization_config") if key in values}
         return shared | formats | TARGETS[target](llama) | {"rope_parameters": _rope(llama)}
 
-    return Layout("Llama", config_values)
+    return Layout(LLAMA, config_values)

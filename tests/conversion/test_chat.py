@@ -2,9 +2,12 @@
 
 import io
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
+from tokenizers import decoders
+from transformers import AutoTokenizer, GenerationConfig
 
 from fleetlm.commands import chat
 from tests.cases import ARCHITECTURES, REFERENCE, load_expected, load_model
@@ -67,6 +70,29 @@ def test_answer_ends_at_the_tokenizers_stop_token(folder, command):
         settings["eos_token"] = as_words(ids[3:4])
     _, out, _ = command("chat", folder, "--prompt", "w30", "--max-new-tokens", 8, *GREEDY)
     assert out.strip() == as_words(ids[: ids.index(ids[3])])
+
+
+def test_interrupted_turn_is_forgotten_and_only_the_final_channel_remembered(folder, command, monkeypatch):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<|channel|>", "final", "<|message|>"], special_tokens=True)
+    tokenizer.backend_tokenizer.decoder = decoders.Fuse()
+    reply, prompts = tokenizer("w50 <|channel|>final<|message|> w60", return_tensors="pt")["input_ids"], []
+
+    def generate(ids, streamer, **options):
+        prompts.append(ids[0].tolist())
+        if len(prompts) == 1:
+            raise KeyboardInterrupt
+        streamer.put(ids)
+        streamer.put(reply[0])
+        streamer.end()
+        return torch.cat([ids, reply], dim=1)
+
+    model = SimpleNamespace(generate=generate, generation_config=GenerationConfig(), device="cpu")
+    monkeypatch.setattr(chat, "load", lambda arguments: (model, tokenizer))
+    monkeypatch.setattr("sys.stdin", io.StringIO("w30\nw31\nw32\n"))
+    status, out, _ = command("chat", folder)
+    assert status == 0 and "w50<|channel|>final<|message|>w60" in out
+    assert prompts[1:] == [[21, 31, 22], [21, 31, 22, 60, 21, 32, 22]]
 
 
 def test_sampling_follows_the_seed(folder, command):

@@ -43,6 +43,11 @@ def test_logits_and_pipeline_text(to, converted, stock):
     assert answer == text and "Paris" in text
 
 
+def test_inspect_takes_a_name_on_the_hub(command):
+    status, out, _ = command("inspect", SMOLLM)
+    assert status == 0 and "Llama" in out and "134,515,008" in out
+
+
 def test_chat_streams_the_same_text(converted, stock, command):
     options = ("--max-new-tokens", NEW_TOKENS, "--temperature", 0, "--dtype", "float32")
     status, out, err = command("chat", converted("minicpm"), "--prompt", MESSAGES[0]["content"], *options)

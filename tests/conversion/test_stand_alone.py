@@ -1,5 +1,7 @@
 """Converted and saved folders work in a process that lacks the package."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ from tests.conversion.folders import add_tokenizer, as_words, copy_case, read_js
 from tests.conversion.processes import run_stand_alone
 
 MESSAGES, IDS = [{"role": "user", "content": "w30 w31 w32"}], [21, 30, 31, 32, 22]
+COMMIT = "0" * 40
 STOCK = {"GptOssForCausalLM": "gpt-oss-bf16", "Mistral3ForConditionalGeneration": "mistral3-image"}
 
 
@@ -52,11 +55,17 @@ def test_folders_together_and_saved_again_without_triton(converted, tmp_path, mo
     for before, after in zip(results["stock_before"], results["stock_after"], strict=True):
         assert torch.equal(before, after)
 
-    again = {case: task(tmp_path / f"again-{case}") for case in converted}
-    results = run_stand_alone(tmp_path / "second", again, hidden=["triton"])
+    # As repositories in the Hub's cache, from where the loader insists on every file's imports.
+    for case in converted:
+        repository = tmp_path / "second" / "hub" / f"models--local--{case}"
+        shutil.copytree(tmp_path / f"again-{case}", repository / "snapshots" / COMMIT)
+        (repository / "refs").mkdir()
+        (repository / "refs" / "main").write_text(COMMIT)
+    again = {case: task(f"local/{case}") for case in converted}
+    results = run_stand_alone(tmp_path / "second", again, hidden=["triton", "peft"])
     for case, folder in converted.items():
         assert_like_the_package(results[case], case)
-        resaved = again[case]["folder"]
+        resaved = tmp_path / f"again-{case}"
         assert read_weights(resaved).keys() == read_weights(folder).keys()
         assert {path.name for path in resaved.glob("*.py")} == {path.name for path in folder.glob("*.py")}
         assert read_json(resaved / "config.json")["auto_map"] == read_json(folder / "config.json")["auto_map"]

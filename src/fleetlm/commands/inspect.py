@@ -10,6 +10,7 @@ from ..configuration.export import missing_code
 from ..conversion_scripts.blueprint import IGNORED
 from ..conversion_scripts.checkpoint import Checkpoint, recognise
 from ..conversion_scripts.companions import Files, has_chat_template, has_tokenizer, read_companions
+from ..conversion_scripts.layouts.llama import LLAMA
 from ..conversion_scripts.layouts.published import PUBLISHED
 from ..conversion_scripts.precision import describe_formats, main_dtype
 from ..conversion_scripts.source import Source
@@ -90,7 +91,9 @@ def run(arguments: argparse.Namespace) -> int:
     rows = dict(_size_rows(checkpoint, tensors, dtype, arguments.context))
     if is_remote:
         rows["Weights"] = "not downloaded, so not checked"
-    if checkpoint.layout is not PUBLISHED:
+    if checkpoint.layout.name == LLAMA:
+        rows |= {"Family": "Llama, which `fleetlm convert --to` imports", "Layout": PUBLISHED.name}
+    elif checkpoint.layout is not PUBLISHED:
         rows["Layout"] += ", which `fleetlm convert` makes loadable"
     template = "with" if has_chat_template(files) else "without"
     rows["Tokenizer"] = f"present, {template} a chat template" if has_tokenizer(files) else "none"
