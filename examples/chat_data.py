@@ -28,8 +28,9 @@ def without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def checked_message(message: Any, number: int) -> dict[str, Any]:
     """The message with its content as one string, and without the null fields that table exports add."""
-    if not isinstance(message, dict) or message.get("role") not in ROLES:
-        raise ValueError(f"message {number} must be an object whose `role` is one of {', '.join(ROLES)}")
+    role = message.get("role") if isinstance(message, dict) else None
+    if role not in ROLES:
+        raise ValueError(f"message {number} has the role {role!r}, but a `role` is one of {', '.join(ROLES)}")
     content = message.get("content")
     if isinstance(content, list):
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
@@ -39,7 +40,7 @@ def checked_message(message: Any, number: int) -> dict[str, Any]:
         content = ""
     if not isinstance(content, str):
         raise ValueError(f"message {number} needs text as its `content`, but has {content!r}")
-    if message["role"] == "assistant" and not content.strip() and not message.get("tool_calls"):
+    if role == "assistant" and not content.strip() and not message.get("tool_calls"):
         raise ValueError(f"message {number} is an empty answer")
     return {key: value for key, value in message.items() if value is not None} | {"content": content}
 

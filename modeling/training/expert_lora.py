@@ -1,13 +1,14 @@
 """A PEFT LoRA layer for stacked experts. It hands its factors to the experts op and never forms their product."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from transformers.utils import is_peft_available
 
 from ...hub_kernels.operands import ExpertAdapters, LowRank, Weight
+from ..layers.plain import weights_at_hand
 
 # The guard tells Transformers' remote-code loader that PEFT is optional.
 if is_peft_available():
@@ -34,6 +35,10 @@ def check_expert_options(config: "LoraConfig") -> None:
 
 class ExpertLora(nn.Module, LoraLayer):
     """Each expert's matrices gain scaling * B @ A, with A [E, r, in] and B [E, out, r]. Dropout does not apply."""
+
+    if TYPE_CHECKING:  # `LoraLayer`'s attributes would all pass for tensors or modules.
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def __init__(self, base_layer: nn.Module, adapter_name: str, config: "LoraConfig", **options: Any) -> None:
         super().__init__()
@@ -81,8 +86,9 @@ class ExpertLora(nn.Module, LoraLayer):
             self.lora_B[adapter_name].to(device)
 
     def _factors(self, adapter: str, matrix: str, device: torch.device) -> LowRank:
-        a, b = self.lora_A[adapter][matrix], self.lora_B[adapter][matrix]
-        return LowRank(a.to(device), b.to(device), self.scaling[adapter])
+        narrow, widen = self.lora_A[adapter], self.lora_B[adapter]
+        with weights_at_hand(narrow, widen):
+            return LowRank(narrow[matrix].to(device), widen[matrix].to(device), self.scaling[adapter])
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **kwargs: Any) -> Tensor:
         if kwargs.pop("adapter_names", None) is not None:

@@ -28,9 +28,10 @@ def default_expert_rank(stacks: list[StackedExperts], rank: int) -> int:
 
 
 def _idle_paths(model: Any) -> list[str]:
-    """The vision parts and draft heads, which a step on text does not run."""
+    """The parts that a step on text does not run: vision, and a draft head without a loss."""
     stack = model.text_stack
-    idle = [*stack.layers[stack.depth :], getattr(model, "mtp", None)]
+    trains_draft_head = getattr(model, "draft_loss_weight", 0) > 0
+    idle = [] if trains_draft_head else [*stack.layers[stack.depth :], getattr(model, "mtp", None)]
     if stack is not model.model:
         idle += [child for child in model.model.children() if child is not stack]
     return [name for name, module in model.named_modules() if any(module is part for part in idle)]

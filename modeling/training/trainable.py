@@ -36,7 +36,8 @@ class Trainable(FleetPreTrainedModel):
 
     @property
     def text_stack(self) -> Decoder:
-        return getattr(self.model, "language_model", self.model)
+        base: Any = self.model
+        return getattr(base, "language_model", base)
 
     def balancing_loss(self, router_logits: tuple[Tensor, ...], attention_mask: Tensor | None) -> Tensor:
         router = next(module for module in self.text_stack.modules() if isinstance(module, Router))

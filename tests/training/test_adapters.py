@@ -50,6 +50,14 @@ def test_each_bank_has_one_adapter_and_idle_parts_none():
     assert not any(part in name for name in names for part in ("visual", "mtp", "lm_head", "expert_gate"))
 
 
+@pytest.mark.parametrize(("name", "head"), [("mobius", "mtp.layers.0"), ("openpangu-pro", "model.layers.2")])
+def test_a_draft_head_with_a_loss_is_adapted(name, head):
+    base = tiny_model(name, mtp_loss_coef=0.1)
+    model = get_peft_model(base, base.lora_config()).train()
+    gradients = gradients_of(model, model(input_ids=IDS, labels=IDS).loss)
+    assert gradients[f"base_model.model.{head}.mlp.experts.lora_B.default.down"].any()
+
+
 @pytest.mark.parametrize("targets", [["q_proj"], r".*\.q_proj"])
 @pytest.mark.parametrize(("expert_rank", "expected"), [(None, {"q_proj", "experts"}), (0, {"q_proj"})])
 def test_own_targets_keep_the_experts(targets, expert_rank, expected):
@@ -73,6 +81,18 @@ def test_merging_into_packed_experts_raises_and_loses_nothing():
     assert_close(model(input_ids=IDS).logits, expected)
     model.unpack_experts()
     assert_close(model.merge_and_unload()(IDS).logits, expected)
+
+
+def test_adapters_load_onto_offloaded_experts(tmp_path):
+    model, adapter = adapted("gpt-oss"), tmp_path / "adapter"
+    model.save_pretrained(adapter)
+    tiny_model("gpt-oss").save_pretrained(tmp_path / "base")
+    placement = {"max_memory": {"cpu": "70KB"}, "offload_folder": tmp_path / "offload"}
+    devices = {"model": "disk", "lm_head": "cpu"}
+    base = tiny_class("gpt-oss").from_pretrained(tmp_path / "base", device_map=devices, **placement)
+    offloaded = PeftModel.from_pretrained(base, adapter, config=base.lora_config(adapter), **placement)
+    assert base.model.layers[1].mlp.experts.base_layer.down_proj_blocks.is_meta
+    assert_close(offloaded(input_ids=IDS).logits, model(input_ids=IDS).logits)
 
 
 def test_two_adapters_merge_and_unmerge():
