@@ -22,7 +22,9 @@ NAMES = ("qkv", "z", "a", "b", "conv", "a_log", "dt_bias", "norm", "history", "s
 def _empty_grads(tiles: Tiles) -> TileGrads:
     count, heads, chunk, _ = tiles.written.shape
     return TileGrads(
-        *map(torch.empty_like, (tiles.written, tiles.written, tiles.states)),
+        torch.empty_like(tiles.written),
+        torch.empty_like(tiles.written),
+        torch.empty_like(tiles.states),
         tiles.qk.new_empty(count, heads, 2, chunk, chunk),
         tiles.qk.new_empty(count, 2 * heads, *tiles.qk.shape[2:]),
     )
