@@ -43,12 +43,13 @@ class FleetConfig(PreTrainedConfig):
     packed_formats: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self, **kwargs: Any) -> None:
+        # Held under another name, because `quantization_config` would start a stock quantiser.
+        self.packed_weights: dict[str, Any] | None = None
+        for key in ("quantization_config", "packed_weights"):
+            if isinstance(kwargs.get(key), dict) and kwargs[key].get("quant_method") in self.packed_formats:
+                self.packed_weights = kwargs.pop(key)
         self._take_aliases(kwargs)
         self._check_keys(kwargs)
-        # Held under another name, because `quantization_config` would start a stock quantiser.
-        quantization = kwargs.get("quantization_config")
-        is_packed = isinstance(quantization, dict) and quantization.get("quant_method") in self.packed_formats
-        self.packed_weights: dict[str, Any] | None = kwargs.pop("quantization_config") if is_packed else None
 
         for field in dataclasses.fields(self):
             if field.name not in STOCK_FIELDS | self.may_be_negative:
@@ -121,7 +122,8 @@ class FleetConfig(PreTrainedConfig):
     def to_dict(self) -> dict[str, Any]:
         values = super().to_dict()
         if packed := values.pop("packed_weights", None):
-            values["quantization_config"] = packed
+            # A stock quantiser may be at work on the other layers.
+            values["packed_weights" if values.get("quantization_config") else "quantization_config"] = packed
         # Other engines each read one of the spellings.
         return values | {alias: values[name] for alias, name in self.attribute_map.items()}
 

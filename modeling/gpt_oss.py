@@ -62,7 +62,7 @@ class GptOssExperts(StackedExperts):
         return ExpertWeights(self._matrix("gate_up_proj"), self._matrix("down_proj"), self.activation, interleaved=True)
 
     def unpack(self) -> None:
-        for name in ("gate_up_proj", "down_proj") if self.is_packed else ():
+        for name in ("gate_up_proj", "down_proj"):
             packed = self._matrix(name)
             assert packed.bias is not None and packed.scales is not None
             values = packed.bias.new_empty(len(packed.data), packed.columns, packed.rows)
@@ -90,9 +90,15 @@ class GptOssPreTrainedModel(FleetPreTrainedModel):
 
     def unpack_experts(self) -> Self:
         """Expands MXFP4 experts, exactly, to the model's dtype: about four times their memory, and trainable."""
-        for module in self.modules():
-            if isinstance(module, GptOssExperts):
-                module.unpack()
+        stacks = [module for module in self.modules() if isinstance(module, GptOssExperts) and module.is_packed]
+        for stack in stacks:
+            is_placed = hasattr(stack, "_hf_hook")
+            if any(type(p) is not nn.Parameter or (p.is_meta and is_placed) for p in stack.parameters()):
+                raise ValueError(
+                    "Offloaded or sharded experts cannot be unpacked. Unpack the whole model, save it, and place that."
+                )
+        for stack in stacks:
+            stack.unpack()
         self.config.packed_weights = None
         return self
 

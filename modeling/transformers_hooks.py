@@ -42,6 +42,14 @@ class CheckpointNames(PreTrainedModel):
     # Transformers also has, they would damage the stock model.
     stored_prefixes: dict[str, str] = {}
 
+    def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
+        if not hasattr(config, "packed_formats"):  # Not by identity: remote code loads its config class twice.
+            raise TypeError(
+                f"`config` is a {type(config).__module__}.{type(config).__name__}, but this model needs its own "
+                f"kind: load it with `{type(self).__name__}.config_class.from_pretrained(...)`."
+            )
+        super().__init__(config, *args, **kwargs)
+
     @classmethod
     def expert_converters(cls) -> list[WeightConverter]:
         if cls.stored_expert_names is None:
@@ -170,8 +178,8 @@ class FleetGenerationMixin(GenerationMixin):
         mask, given = model_kwargs.get("attention_mask"), model_kwargs.get("cache")
         cache = self.text_stack.prepare_cache(given)
         if given is not None:
-            cache._is_user_defined = True
-        if given is not None or generation_config.use_cache is not False:
+            cache._is_user_defined = generation_config.use_cache = True
+        if generation_config.use_cache is not False:
             model_kwargs["cache"] = cache
         if generation_config.is_assistant:
             cache.activate_past_recording(recurrent_states_to_keep=2 * (generation_config.num_assistant_tokens or 0))
@@ -184,18 +192,22 @@ class FleetGenerationMixin(GenerationMixin):
     def _prefill(
         self, input_ids: Tensor, generation_config: GenerationConfig, model_kwargs: dict[str, Any], **kwargs: Any
     ) -> Any:
-        cache, mask = model_kwargs.get("cache"), model_kwargs.get("attention_mask")
+        cache, mask, embeddings = (model_kwargs.get(key) for key in ("cache", "attention_mask", "inputs_embeds"))
         ledger = None if cache is None else ledger_of(cache)
-        columns = mask_columns(generation_config, model_kwargs)
-        if ledger is not None and not ledger.seen and model_kwargs.get("inputs_embeds") is None:
-            if columns != input_ids.shape[1] and not generation_config.is_assistant:
-                raise ValueError(f"`attention_mask` has {columns} columns, but the prompt has {input_ids.shape[1]}.")
-        elif ledger is not None and columns == input_ids.shape[1] and ledger.rows == len(input_ids):
+        seen, columns = 0 if ledger is None else ledger.seen, mask_columns(generation_config, model_kwargs)
+        rows, length = (input_ids if embeddings is None else embeddings).shape[:2]
+        # Ids may be the whole text or only its new part. Transformers takes embeddings for the whole text.
+        fits = columns == length or (embeddings is None and columns == seen + length)
+        if not fits and not generation_config.is_assistant:
+            raise ValueError(
+                f"`attention_mask` has {columns} columns, but the prompt has {length} and {seen} are cached."
+            )
+        if ledger is not None and seen and (rows, length) == (ledger.rows, columns):
             # The whole text is here. If it has no new token, or masks cached ones differently, it is run afresh.
-            if columns <= ledger.seen or (mask is not None and not ledger.agrees_with((mask != 0).cpu().numpy())):
+            if columns <= seen or (mask is not None and not ledger.agrees_with((mask != 0).cpu().numpy())):
                 ledger.clear()
-            elif encoded := model_kwargs.get("mm_encoder_outputs"):
-                model_kwargs["mm_encoder_outputs"] = self.model.without_cached_features(encoded, input_ids, ledger.seen)
+            elif embeddings is None and (encoded := model_kwargs.get("mm_encoder_outputs")):
+                model_kwargs["mm_encoder_outputs"] = self.model.without_cached_features(encoded, input_ids, seen)
         return super()._prefill(input_ids, generation_config, model_kwargs, **kwargs)
 
     def _sample(

@@ -91,7 +91,7 @@ class MobiusBlock(Block):
 
 class InternS2MobiusTextModel(Decoder):
     config_class = InternS2MobiusTextConfig
-    _no_split_modules = ["MobiusBlock", "ExpertBank"]
+    _no_split_modules = ["MobiusBlock", "Experts"]  # Not the bank: FSDP gathers what is called, and it never is.
 
     def __init__(self, config: InternS2MobiusTextConfig) -> None:
         super().__init__(config)

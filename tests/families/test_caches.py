@@ -82,6 +82,20 @@ def test_a_cache_that_holds_the_whole_prompt_still_generates(model):
     ids = random_ids(1, 12)
     sequences = model.generate(ids, cache=model(ids).cache, max_new_tokens=3)
     assert_greedy(model, sequences, torch.ones_like(ids), 3)
+    new = model.generate(inputs_embeds=model.text_stack.embed(ids), cache=model(ids).cache, max_new_tokens=3)
+    assert torch.equal(new, sequences[:, 12:])
+
+
+def test_a_given_cache_is_used_whatever_the_config_says():
+    model, ids = tiny_model("minicpm", use_cache=False), random_ids(1, 12)
+    assert_greedy(model, model.generate(ids, cache=DynamicCache(), max_new_tokens=3), torch.ones_like(ids), 3)
+
+
+def test_a_mask_that_fits_neither_the_whole_text_nor_its_new_part_is_refused():
+    model, ids = tiny_model("minicpm"), random_ids(1, 12)
+    for inputs in ({"input_ids": ids[:, 9:]}, {"inputs_embeds": model.text_stack.embed(ids[:, 8:])}):
+        with pytest.raises(ValueError, match="`attention_mask` has 12 columns"):
+            model.generate(**inputs, attention_mask=torch.ones_like(ids), cache=model(ids[:, :8]).cache, max_length=20)
 
 
 @pytest.mark.parametrize("has_prefix", [False, True])

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import transformers
 
 import fleetlm
 from tests.cases import REFERENCE, assert_close, load_expected, load_model, model_class, random_ids
@@ -82,6 +83,11 @@ def test_the_vision_section_is_checked(name):
     ):
         with pytest.raises(ValueError, match="`vision_config"):
             tiny_class(name).config_class(**fields | {"vision_config": section})
+
+
+def test_a_stock_config_of_the_same_name_is_refused():
+    with pytest.raises(TypeError, match=r"GptOssForCausalLM\.config_class"):
+        fleetlm.GptOssForCausalLM(transformers.GptOssConfig())
 
 
 def test_the_older_pangu_pro_is_refused():

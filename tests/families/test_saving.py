@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import fleetlm
 from tests.cases import CASES, REFERENCE, assert_close, load_expected, load_model, model_class, random_ids
-from tests.tiny import tiny_model
+from tests.tiny import tiny_config, tiny_model
 
 # Transformers writes its own version and spelling of these.
 REWRITTEN_KEYS = {"torch_dtype", "transformers_version"}
@@ -110,6 +110,25 @@ def test_unpacking_is_the_users_choice(request_):
     assert all(parameter.is_floating_point() and parameter.requires_grad for parameter in model.parameters())
     inputs, expected = load_expected("gpt-oss-mxfp4")
     assert_close(model(**inputs).logits, expected["logits"], 1e-3)
+
+
+def test_offloaded_experts_cannot_be_unpacked(tmp_path):
+    devices = {"model.embed_tokens": "cpu", "model.layers": "disk", "model.norm": "cpu", "lm_head": "cpu"}
+    model = fleetlm.GptOssForCausalLM.from_pretrained(
+        REFERENCE / "gpt-oss-mxfp4", device_map=devices, offload_folder=tmp_path
+    )
+    with pytest.raises(ValueError, match="cannot be unpacked"):
+        model.unpack_experts()
+
+
+def test_the_config_keeps_packed_experts_beside_another_quantiser():
+    config = tiny_config("gpt-oss")
+    config.quantization_config = {"quant_method": "bitsandbytes"}
+    reloaded = type(config).from_dict(json.loads(config.to_json_string()))
+    assert (reloaded.packed_weights, reloaded.quantization_config) == (
+        config.packed_weights,
+        config.quantization_config,
+    )
 
 
 def test_packing_an_unpacked_checkpoint_is_refused():
