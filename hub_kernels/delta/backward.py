@@ -14,7 +14,7 @@ from .mix_backward_kernel import convolve_backward, mix_backward
 from .scan_backward_kernel import TileGrads, carry_backward, keys_backward, pairs_backward, read_backward
 from .scan_kernel import Scan, Tiles, delta_scan_triton, fill_tiles, launch_carry, plan_scan
 
-KEY_STRIP = 64  # More channels of query and key gradients would not fit a program's registers.
+KEY_STRIP = 32  # More channels of query and key gradients spill registers on an A100.
 CONV_STRIP = 128
 NAMES = ("qkv", "z", "a", "b", "conv", "a_log", "dt_bias", "norm", "history", "state")
 
