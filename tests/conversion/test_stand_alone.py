@@ -72,7 +72,7 @@ def test_folders_together_and_saved_again_without_triton(converted, tmp_path, mo
 
 
 def test_folders_bring_their_kernels(converted, tmp_path):
-    """Between them, these two use every kind of kernel."""
+    """One dense model, and one with experts and a delta net: the interpreter is too slow for all."""
     tasks = {case: task(converted[case]) for case in ("minicpm-dense", "mobius-mtp")}
     results = run_stand_alone(tmp_path / "client", tasks, kernels=True, new_tokens=2)
     for case in tasks:
