@@ -142,7 +142,7 @@ class DecoderConfig(FleetConfig):
 
     keys_to_ignore_at_inference = ["cache", "aux_loss", "router_logits"]
     may_be_zero = frozenset({"attention_dropout", "initializer_range", "router_aux_loss_coef"})
-    other_keys = ("rope_theta", "rope_scaling")
+    other_keys: ClassVar[tuple[str, ...]] = ("rope_theta", "rope_scaling")
     # Whether the publisher writes `rope_theta` and `rope_scaling` rather than `rope_parameters`.
     has_legacy_rope_keys: ClassVar[bool] = True
 

@@ -11,7 +11,6 @@ from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList,
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter, WeightRenaming
 
-from ..hub_kernels.backend import is_recording_choices
 from .generation.loop import DecodeLoop
 from .generation.request import Request
 from .layers.cache import ledger_of
@@ -229,7 +228,7 @@ class FleetGenerationMixin(GenerationMixin):
         request = Request(input_ids, generation_config, logits_processor, stopping_criteria, padding_id, streamer)
         cache = model_kwargs["cache"]
         returns_cache = bool(generation_config.return_dict_in_generate) or getattr(cache, "_is_user_defined", False)
-        loop = DecodeLoop(self, request, cache, returns_cache, may_capture=not is_recording_choices())
+        loop = DecodeLoop(self, request, cache, returns_cache)
         return loop.run(lambda inputs: self._prefill(input_ids, generation_config, inputs), model_kwargs)
 
     def _needs_stock_loop(self, generation_config: GenerationConfig, model_kwargs: dict[str, Any]) -> bool:

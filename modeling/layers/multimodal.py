@@ -18,7 +18,6 @@ def joined_features(output: Any) -> Tensor:
 
 
 class MultimodalModel(FleetPreTrainedModel):
-    input_modalities: tuple[str, ...] = ("image", "text")
     language_model: Decoder
 
     def get_input_embeddings(self) -> nn.Module:

@@ -63,7 +63,7 @@ def marked_generation_config(folder: Path) -> GenerationConfig | None:
 
 def stored_tensors(files: Iterable[str | Path]) -> dict[str, Tensor]:
     """The names and shapes in the weight files, as tensors without data."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for path in files:
         try:
             # Pickles are mapped rather than read, which their loader does only for the CPU.

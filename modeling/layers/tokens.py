@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from ...hub_kernels.attention.ranges import KeyRanges
 from ...hub_kernels.operands import Rotation
 from .cache import ledger_of, make_writable
 from .ledger import MAX_STEP_TOKENS, Ledger
@@ -34,6 +35,14 @@ class Tokens:
         self._computed: Tensor | None = None
         self._given_positions: Tensor | None = None
         self._rotation: Rotation
+
+    @property
+    def is_step(self) -> bool:
+        return self.sequences is None
+
+    def key_ranges(self, window: int | None, is_causal: bool, device: torch.device) -> KeyRanges:
+        assert self.sequences is not None
+        return self.sequences.key_ranges(window, is_causal, device)
 
     def rotation(self, device: torch.device) -> Rotation:
         if self._rotation.cos.device == device:

@@ -46,7 +46,7 @@ class LatentAttention(Attention):
             (q,) = apply_linears(q, [self.q_b_proj], norm)
         latent, shared_key = split_heads(latent, latent.shape[-1]).split([self.rank, self.rotated], dim=-1)
         latent = torch.cat([self.kv_a_layernorm(latent), shared_key], dim=-1)  # [N, 1, rank + rotated]
-        attend = self._absorbed if tokens.sequences is None else self._expanded
+        attend = self._absorbed if tokens.is_step else self._expanded
         out = attend(split_heads(q, self.head_dim), latent, tokens)
         return apply_output(out.reshape(*x.shape[:-1], -1), self.o_proj, fused)
 
