@@ -1,12 +1,13 @@
 """Searches the kernels' tilings, one parameter at a time, inside a few layers of a real model.
 
-    python -m benchmarks.tune_kernels minicpm4-8b:1 gpt-oss-20b:32 mobius:prefill
+    python -m benchmarks.tune_kernels minicpm4-8b:1 gpt-oss-20b:32:grouped,tile mobius:prefill:attention
 
 Each job prints, for each call of a tiling rule, what the rule gave and the best found. Jobs run side by side,
 because compiling takes most of their time, and take turns at timing.
 """
 
 import fcntl
+import itertools
 import multiprocessing
 import sys
 import tempfile
@@ -14,6 +15,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -21,17 +23,19 @@ from benchmarks.models import build_ours, random_prompt
 from fleetlm.hub_kernels.attention import kernel as attention
 from fleetlm.hub_kernels.attention_step import kernel as attention_step
 from fleetlm.hub_kernels.experts import grouped_kernel, pair_kernel
+from fleetlm.hub_kernels.launch import launch
 from fleetlm.hub_kernels.projection import kernel as projection
 
-RULES = {
-    "vector_tiling": (projection, {"rows": (1, 2, 4, 8, 16), "depth": (512, 1024, 2048, 4096), "warps": (1, 2, 4, 8), "prefetch": (0, 4096, 8192, 32768)}),
-    "tile_tiling": (projection, {"rows": (16, 32, 64, 128), "depth": (64, 128, 256, 512), "splits": (1, 2, 4, 8), "stages": (3, 4, 6), "prefetch": (0, 1024, 4096), "warps": (2, 4, 8)}),
-    "pair_tiling": (pair_kernel, {"rows": (2, 4, 8, 16, 32), "depth": (256, 512, 1024, 2048), "warps": (1, 2, 4, 8), "prefetch": (0, 1024, 4096)}),
-    "grouped_tiling": (grouped_kernel, {"rows": (32, 64, 128, 256), "depth": (64, 128, 256, 512), "stages": (2, 3, 4, 6), "warps": (2, 4, 8), "prefetch": (0, 512, 4096)}),
-    "step_tiling": (attention_step, {"keys": (32, 64, 128), "splits": (1, 4, 8, 16, 32, 64), "warps": (2, 4, 8), "stages": (2, 3)}),
-    "attention_tiling": (attention, {"keys": (32, 64, 128), "queries": (64, 128), "warps": (4, 8), "stages": (2, 3, 4)}),
+# For each rule: its module, and the groups of parameters that are varied together.
+RULES: dict[str, tuple[Any, list[dict[str, tuple[int, ...]]]]] = {
+    "vector_tiling": (projection, [{"rows": (1, 2, 4), "depth": (1024, 2048, 4096)}, {"warps": (1, 2, 4, 8)}, {"prefetch": (0, 8192)}]),
+    "tile_tiling": (projection, [{"rows": (32, 64, 128), "splits": (1, 2, 4)}, {"depth": (64, 128, 256), "stages": (3, 5)}, {"prefetch": (0, 1024, 4096)}]),
+    "pair_tiling": (pair_kernel, [{"rows": (1, 2, 4, 8), "depth": (512, 1024, 2048)}, {"warps": (1, 2, 4, 8)}, {"prefetch": (0, 1024)}]),
+    "grouped_tiling": (grouped_kernel, [{"rows": (64, 128, 256), "warps": (4, 8)}, {"depth": (64, 128, 256), "stages": (2, 3, 5)}, {"splits": (1, 2, 4, 8), "prefetch": (0, 256, 2048)}]),
+    "step_tiling": (attention_step, [{"keys": (32, 64, 128), "warps": (4, 8)}, {"splits": (1, 16, 32, 64)}, {"stages": (2, 3, 4)}]),
+    "attention_tiling": (attention, [{"queries": (64, 128), "keys": (64, 128), "warps": (4, 8)}, {"stages": (2, 3, 4)}]),
 }  # fmt: skip
-SECONDS_PER_JOB = 70
+SECONDS_PER_JOB = 45
 LOCK = Path(tempfile.gettempdir(), "fleetlm-tuning.lock")
 
 
@@ -48,6 +52,32 @@ def timed(run: Callable[[], Any], repeats: int) -> float:
     return min(start.elapsed_time(end) for start, end in zip(events, events[1:], strict=False)) * 1e3
 
 
+def launches_timed(run: Callable[[], Any]) -> Callable[[], float]:
+    """Times only the launches of the tuned prefill kernels: a few layers would be bound by the host."""
+
+    def measure() -> float:
+        launches: list[Callable[[], None]] = []
+
+        def keep(*arguments: Any, **options: Any) -> None:
+            launches.append(lambda: launch(*arguments, **options))
+            launches[-1]()
+
+        with mock.patch.object(attention, "launch", keep), mock.patch.object(grouped_kernel, "launch", keep):
+            run()
+        return timed(captured(lambda: [again() for again in launches]).replay, 2)
+
+    return measure
+
+
+def captured(run: Callable[[], Any]) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        run()
+        graph.capture_end()
+    return graph
+
+
 def workload(preset: str, kind: str) -> Callable[[], float]:
     """`kind` is "prefill", a batch size, or "<batch size>x<context>"."""
     is_small = preset == "minicpm4-0.5b"
@@ -60,7 +90,7 @@ def workload(preset: str, kind: str) -> Callable[[], float]:
     model = build_ours(preset, **overrides)
     if kind == "prefill":
         prompt = random_prompt(model, 1, 2048 if preset == "mobius" else 4096)
-        return lambda: (model(prompt, logits_to_keep=1), timed(lambda: model(prompt, logits_to_keep=1), 3))[1]
+        return launches_timed(lambda: model(prompt, logits_to_keep=1, output_router_logits=True))
     rows, _, context = kind.partition("x")
     prompt = random_prompt(model, int(rows), int(context or (640 if rows == "1" else 192)))
     cache = model(prompt, logits_to_keep=1).cache
@@ -74,12 +104,7 @@ def workload(preset: str, kind: str) -> Callable[[], float]:
 
     def measure() -> float:
         step()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            graph.capture_begin()
-            step()
-            graph.capture_end()
-        return timed(graph.replay, 8)
+        return timed(captured(step).replay, 8)
 
     return measure
 
@@ -95,29 +120,31 @@ def intercept_rules(chosen: dict[tuple, Any]) -> None:
 
 @torch.no_grad()
 def tune(job: str) -> None:
+    preset, kind, *only = job.split(":")
     chosen: dict[tuple, Any] = {}
     intercept_rules(chosen)
-    measure = workload(*job.split(":"))
+    measure = workload(preset, kind)
     chosen.clear()
-    initial_time = best = measure()
-    initial, gains, deadline = dict(chosen), dict.fromkeys(chosen, 0.0), time.time() + SECONDS_PER_JOB
-    for _ in range(2):
-        for key in initial:
-            for field, values in RULES[key[0]][1].items():
-                for value in values:
-                    kept = chosen[key]
-                    is_gated_split = field == "splits" and key[0] == "tile_tiling" and not key[5]
-                    if value == getattr(kept, field) or is_gated_split or time.time() > deadline:
-                        continue
-                    chosen[key] = kept._replace(**{field: value})
-                    try:
-                        elapsed = measure()
-                    except Exception:  # Some tilings do not compile, or do not fit.
-                        elapsed = float("inf")
-                    if elapsed < 0.998 * best:
-                        gains[key], best = gains[key] + best - elapsed, elapsed
-                    else:
-                        chosen[key] = kept
+    initial_time = best = min(measure(), measure())
+    initial = {key: rule for key, rule in chosen.items() if not only or key[0].startswith(tuple(only[0].split(",")))}
+    gains, deadline = dict.fromkeys(initial, 0.0), time.time() + SECONDS_PER_JOB
+    for key in [*initial, *initial]:
+        may_split = key[0] == "step_tiling" or (key[5] if key[0] == "tile_tiling" else key[1:3] == ("mxfp4", 8))
+        for group in RULES[key[0]][1]:
+            for values in itertools.product(*group.values()):
+                kept = chosen[key]
+                trial = kept._replace(**dict(zip(group, values, strict=True)))
+                if trial == kept or (trial.splits > 1 and not may_split) or time.time() > deadline:
+                    continue
+                chosen[key] = trial
+                try:
+                    elapsed = measure()
+                except Exception:  # Some tilings do not compile, or do not fit.
+                    elapsed = float("inf")
+                if elapsed < 0.997 * best:
+                    gains[key], best = gains[key] + best - elapsed, elapsed
+                else:
+                    chosen[key] = kept
     lines = [f"  {key}: {tuple(initial[key])} -> {tuple(chosen[key])} saves {gains[key]:.0f}" for key in initial]
     print(f"{job}: {initial_time:.0f} -> {best:.0f} us", *lines, sep="\n", flush=True)
 

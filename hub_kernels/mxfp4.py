@@ -44,9 +44,9 @@ def unpack_mxfp4(packed: tl.tensor, scales: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_exponents(scale_rows: tl.tensor, start: int, K: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
+def _load_exponents(scale_rows: tl.tensor, start: int, ends: tl.tensor, BK: tl.constexpr) -> tl.tensor:
     blocks = start // 32 + tl.arange(0, BK // 32)[None, :]
-    return tl.load(scale_rows[:, None] + blocks, blocks < K // 32, 0)
+    return tl.load(scale_rows[:, None] + blocks, blocks < ends // 32, 0)
 
 
 @triton.jit
@@ -56,31 +56,54 @@ def mxfp4_product(
     scale_rows: tl.tensor,
     K: tl.constexpr,
     BK: tl.constexpr,
+    SEGMENTS: tl.constexpr,
     IS_COMPILED: tl.constexpr,
 ) -> tl.tensor:
-    """Float32 [tokens, rows], for dealt tokens."""
+    """Float32 [tokens, rows], for dealt tokens.
+
+    With several segments, token t and row r each cover only segment `t % SEGMENTS` or `r % SEGMENTS` of the columns.
+    """
     dtype: tl.constexpr = x_rows.dtype.element_ty
     is_native: tl.constexpr = IS_COMPILED and dtype == tl.bfloat16
     BN: tl.constexpr = rows.shape[0]
+    SPAN: tl.constexpr = (K + SEGMENTS * BK - 1) // (SEGMENTS * BK) * BK
+    row_ends, x_ends = K, K
+    if SEGMENTS > 1:
+        row_starts, x_starts = tl.arange(0, BN) % SEGMENTS * SPAN, tl.arange(0, x_rows.shape[0]) % SEGMENTS * SPAN
+        rows, scale_rows, x_rows = rows + row_starts // 2, scale_rows + row_starts // 32, x_rows + x_starts // 4
+        row_ends, x_ends = tl.maximum(K - row_starts, 0)[:, None], tl.maximum(K - x_starts, 0)[None, :]
     rows = tl.multiple_of(rows.to(tl.pointer_type(tl.uint16)), 16)
     total = tl.zeros([BN, x_rows.shape[0]], tl.float32)
     # Scales are too narrow for Triton's own pipelining, so they are loaded one iteration ahead.
-    following = _load_exponents(scale_rows, 0, K, BK)
-    for start in range(0, K, BK):
+    following = _load_exponents(scale_rows, 0, row_ends, BK)
+    for start in range(0, SPAN, BK):
         places = tl.multiple_of(start // 4, BK // 4) + tl.arange(0, BK // 4)
-        inside = places < K // 4
-        words = tl.load(rows[:, None] + places[None, :], inside[None, :], 0)
-        exponents, following = following, _load_exponents(scale_rows, start + BK, K, BK)
+        words = tl.load(rows[:, None] + places[None, :], places[None, :] < row_ends // 32 * 8, 0)
+        exponents, following = following, _load_exponents(scale_rows, start + BK, row_ends, BK)
         if is_native:
             scales = (tl.minimum(exponents.to(tl.int16) + SCALE_BOOST, 255) << 7).to(tl.int16)
         else:
             scales = _scale_values(exponents)
         scales = tl.reshape(tl.broadcast_to(scales[:, :, None], [BN, BK // 32, 8]), [BN, BK // 4])
         for code in tl.static_range(4):
-            x = tl.load(x_rows[None, :] + (code * (K // 4) + places)[:, None], inside[:, None], 0.0)
+            x = tl.load(x_rows[None, :] + (code * (K // 4) + places)[:, None], places[:, None] < x_ends // 32 * 8, 0.0)
             if is_native:
                 values = tl.inline_asm_elementwise(DECODERS[code], "=r,r,r", [words, scales], tl.bfloat16, True, 2)
             else:
                 values = (_code_values(words >> (4 * code)) * scales).to(dtype)
             total = dot(values, x, total)
     return tl.trans(total) * (2.0 ** (126 - SCALE_BOOST) if is_native else 1.0)
+
+
+@triton.jit
+def repeat_rows(rows: tl.tensor, SEGMENTS: tl.constexpr) -> tl.tensor:
+    """Each row once for each of its segments."""
+    return tl.reshape(tl.broadcast_to(rows[:, None], [rows.shape[0], SEGMENTS]), [rows.shape[0] * SEGMENTS])
+
+
+@triton.jit
+def join_segments(result: tl.tensor, SEGMENTS: tl.constexpr) -> tl.tensor:
+    """[1, rows] for one token, whose segments took the places of tokens in `mxfp4_product`."""
+    is_matched = tl.arange(0, result.shape[0])[:, None] == tl.arange(0, result.shape[1])[None, :] % SEGMENTS
+    parts = tl.sum(tl.where(is_matched, result, 0.0), 0)
+    return tl.sum(tl.reshape(parts, [1, result.shape[1] // SEGMENTS, SEGMENTS]), 2)

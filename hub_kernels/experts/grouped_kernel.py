@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..activation.kernel import gated_pairs
 from ..launch import await_inputs, ceil_div, hardware, launch, prefetch_rows, tl, triton
-from ..mxfp4 import mxfp4_product
+from ..mxfp4 import join_segments, mxfp4_product, repeat_rows
 from ..norm.kernel import as_rows, deal_columns, rms_norm_triton
 from ..operands import Activation, ExpertWeights, Norm, Weight
 from ..products import format_of, tile_product
@@ -37,6 +37,7 @@ def _grouped_product(
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
+    SEGMENTS: tl.constexpr,
     PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -50,23 +51,28 @@ def _grouped_product(
     if STRIDES[1] == 1 and ROWS % 16 == 0 and (ACTIVATION is None or INTERLEAVED):
         # Matrices stored [in, out] are read along their rows: wrapping round keeps runs of 16 in one piece.
         rows = (block * BN + tl.arange(0, BN)) % ROWS
-    lanes = tl.arange(0, BM)
     if places is None:
-        # Tile n is pair n. The routing is at least two kernels old, so the weights can be asked for early.
-        expert, pairs = tl.load(tile_experts + tile), tl.where(lanes == 0, tile, -1)
+        # Tile n is pair n, in MXFP4. The routing is two kernels old, so the weights can be asked for early.
+        expert, pairs = tl.load(tile_experts + tile), tile + tl.arange(0, 1)
         prefetch_rows(expert_rows(stack, expert, rows, STRIDES)[0], PREFETCH, PDL)
+        pointers, scale_pointers = expert_rows(stack, expert, repeat_rows(rows, SEGMENTS), STRIDES)
+        x_rows = x + tl.full([BM], tile // PAIRS_PER_ROW, tl.int32) * x_stride
         await_inputs(PDL)
+        result = mxfp4_product(x_rows, pointers, scale_pointers, K, BK, SEGMENTS, IS_COMPILED)
+        result = join_segments(result, SEGMENTS)
     else:
         await_inputs(PDL)
         if tile >= tl.load(used):
             return
-        expert, pairs = tl.load(tile_experts + tile), tl.load(places + tile * BM + lanes)
-    pointers, scale_pointers = expert_rows(stack, expert, rows, STRIDES)
-    x_rows = x + (tl.maximum(pairs, 0) // PAIRS_PER_ROW).to(tl.int64) * x_stride
-    if FORMAT[0] == "mxfp4":
-        result = mxfp4_product(x_rows, pointers, scale_pointers, K, BK, IS_COMPILED)
-    else:
-        result = tile_product(x_rows, pointers, scale_pointers, STRIDES[2], 0, (K + BK - 1) // BK * BK, K, BK, FORMAT)
+        expert, pairs = tl.load(tile_experts + tile), tl.load(places + tile * BM + tl.arange(0, BM))
+        pointers, scale_pointers = expert_rows(stack, expert, rows, STRIDES)
+        prefetch_rows(pointers, PREFETCH, PDL)
+        x_rows = x + (tl.maximum(pairs, 0) // PAIRS_PER_ROW).to(tl.int64) * x_stride
+        if FORMAT[0] == "mxfp4":
+            result = mxfp4_product(x_rows, pointers, scale_pointers, K, BK, 1, IS_COMPILED)
+        else:
+            span: tl.constexpr = (K + BK - 1) // BK * BK
+            result = tile_product(x_rows, pointers, scale_pointers, STRIDES[2], 0, span, K, BK, FORMAT)
     if stack[2] is not None:
         result += expert_bias(stack, expert, rows, STRIDES)[None, :]
     if ACTIVATION is not None:
@@ -99,11 +105,12 @@ def _multiply(
     tiling = grouped_tiling(weight.format, tokens, weight.rows, weight.columns, value_bytes, device)
     depth = tiling.depth if weight.block is None else min(tiling.depth, weight.block[1])
     stack, strides = stack_operands(weight)
+    block = tiling.rows // tiling.splits
     launch(
-        _grouped_product, (tiles * ceil_div(weight.rows, tiling.rows),), x.device,
+        _grouped_product, (tiles * ceil_div(weight.rows, block),), x.device,
         x, *tables, stack, out, x.stride(0), pairs // max(len(x), 1), strides, weight.columns,
         activation and tuple(activation), interleaved, deals, format_of(weight), device.capability > 0,
-        tokens, tiling.rows, depth, min(tiling.prefetch, weight.data.shape[-1] * weight.data.element_size()),
+        tokens, block, depth, tiling.splits, min(tiling.prefetch, weight.data.shape[-1] * weight.data.element_size()),
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return out

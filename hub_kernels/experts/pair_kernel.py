@@ -176,7 +176,7 @@ def pair_experts_triton(
     out = torch.empty(tokens, width, dtype=x.dtype if residual is None else residual.dtype, device=device)
 
     stack, strides = stack_operands(experts.gate_up)
-    tiling = pair_tiling(experts.gate_up.format, width, False, hardware(device))
+    tiling = pair_tiling(experts.gate_up.format, width, False, tokens == 1, hardware(device))
     launch(
         _gate_up, (ceil_div(2 * inner_size, tiling.rows), tokens * slots), device,
         x, ids, stack, absorbed, norm and norm.weight, inner, x.stride(0),
@@ -185,7 +185,7 @@ def pair_experts_triton(
         num_warps=tiling.warps,
     )  # fmt: skip
     stack, strides = stack_operands(experts.down)
-    tiling = pair_tiling(experts.down.format, inner_size, True, hardware(device))
+    tiling = pair_tiling(experts.down.format, inner_size, True, tokens == 1, hardware(device))
     launch(
         _down, (ceil_div(width, tiling.rows), tokens), device,
         inner, ids, weights, stack, absorbed, extra, logit, residual, out, float(scale),

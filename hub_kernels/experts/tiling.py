@@ -11,11 +11,16 @@ def is_sparse(ids: Tensor, experts: int) -> bool:
     return len(ids) == 1 or 4 * ids.numel() <= experts
 
 
-def pair_tiling(weight_format: str, columns: int, is_down: bool, hardware: Hardware) -> Tiling:
+def pair_tiling(weight_format: str, columns: int, is_down: bool, is_lone: bool, hardware: Hardware) -> Tiling:
+    """`is_lone` says that there is a single token, whose few pairs must fill the GPU."""
     depth = min(power_of_two(columns, 32), 1024)
     if not hardware.capability:
         return Tiling(64, min(depth, 64))  # The interpreter pays per program.
-    return Tiling(4 if is_down else 8, depth)
+    if not is_lone:
+        return Tiling(4 if is_down else 8, depth)
+    if is_down:
+        return Tiling(2 if columns <= 512 else 4, depth)
+    return Tiling(4, 2048, warps=8) if columns == 2048 else Tiling(2, depth)
 
 
 def tile_tokens(pairs: int, experts: int) -> int:
@@ -28,6 +33,9 @@ def grouped_tiling(
     weight_format: str, tokens: int, rows: int, columns: int, value_bytes: int, hardware: Hardware
 ) -> Tiling:
     depth = min(power_of_two(columns, 32), 128 // value_bytes)
+    if weight_format == "mxfp4" and tokens < 16:
+        # A lone pair has too few rows to fill the GPU, so they are cut into segments.
+        return Tiling(64, 128 if hardware.capability else 64, stages=3, splits=4)
     if weight_format == "mxfp4":
         return Tiling(
             128 if tokens >= 64 and hardware.is_hopper else 64,

@@ -2,19 +2,35 @@
 
 import functools
 
-from ..launch import Hardware, power_of_two
+from ..launch import Hardware, ceil_div, power_of_two
 from ..products import Tiling
+
+MIN_SPAN = 1024  # columns; splitting further saves less than the second kernel costs
 
 
 @functools.cache
 def vector_tiling(rows: int, columns: int, weight_bytes: int, hardware: Hardware) -> Tiling:
-    depth = min(power_of_two(columns, 16), 1024 if weight_bytes > 1 else 2048)
+    whole = power_of_two(columns, 16)
     if not hardware.capability:
-        return Tiling(64, min(depth, 128))  # The interpreter pays per program.
-    return Tiling(8 if rows >= 8192 else 4, depth)
+        return Tiling(64, min(whole, 128))  # The interpreter pays per program.
+    if rows < hardware.processors * 2:
+        return Tiling(1, min(whole, 8192), warps=8)  # Too few programs to hide latency, so each loads all at once.
+    depth = min(whole, 2048 // weight_bytes)
+    if rows < 16384:
+        return Tiling(2 if columns <= depth or weight_bytes == 1 else 1, depth)
+    return Tiling(4, whole if whole == columns <= 4096 else depth)
 
 
 @functools.cache
 def tile_tiling(tokens: int, rows: int, columns: int, value_bytes: int, may_split: bool, hardware: Hardware) -> Tiling:
-    depth = min(power_of_two(columns, 16), 256 // value_bytes)
-    return Tiling(64 if rows >= 8192 or not hardware.capability else 32, depth, stages=3)
+    """All programs should be resident at once: a second wave of a few would double the time."""
+    block, splits, processors = 64, 1, hardware.processors
+    while may_split and 2 * splits * ceil_div(rows, block) <= processors and columns >= 2 * splits * MIN_SPAN:
+        splits *= 2
+    while block > 16 and 4 * splits * ceil_div(rows, block) <= processors:
+        block //= 2
+    resident = min(ceil_div(splits * ceil_div(rows, block), processors), 6)
+    stage_columns = (hardware.shared_bytes // resident - 1024) // ((block + tokens) * value_bytes)
+    depth = min(power_of_two(columns, 16), 512 // value_bytes, power_of_two(max(stage_columns // 3 + 1, 64)) // 2)
+    stages = max(2, min(4, stage_columns // depth))
+    return Tiling(block, depth, 4 if block > 16 else 2, stages, 1024 if resident == 1 else 0, splits)

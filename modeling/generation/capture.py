@@ -1,71 +1,94 @@
-"""CUDA graphs: whether a model's step can be captured, when a capture goes stale, and the capture itself."""
+"""CUDA graphs: whether a model can be captured, when a capture goes stale, and the capture itself."""
 
 import gc
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules import module as torch_modules
 
-from ...hub_kernels.backend import requested_backend, triton_obstacle
+from ...hub_kernels.backend import is_recording_choices, requested_backend, triton_obstacle
 from ..layers.plain import is_intercepted
 
 # `fleetlm`, or the package that Transformers made for a stand-alone folder.
 OWN_PACKAGE = __name__.rsplit(".", 1)[0].removesuffix(".modeling.generation")
 CAPTURABLE_PACKAGES = (f"{OWN_PACKAGE}.", "torch.nn.modules.", "peft.tuners.lora.layer", "peft.utils.other")
 ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
+# The references of these ops read device values on the host, which a graph cannot do.
+SYNCHRONISING_OPS = ("attention", "attention_step", "delta_step", "experts", "sampling")
+IDLE_MEMORY_SHARE = 0.03  # of the device, for the buffers that one store keeps between calls
 
 _capture_lock = threading.Lock()
 
 
-def step_modules(module: nn.Module, name: str = "model") -> Iterator[tuple[str, nn.Module]]:
-    """All modules but the vision parts, which are Transformers' own and take no part in a step."""
-    yield name, module
-    for child_name, child in module._modules.items():
-        if child is not None and not type(child).__module__.startswith("transformers.models."):
-            yield from step_modules(child, child_name)
+def text_modules(model: nn.Module) -> list[nn.Module]:
+    """All modules but the vision parts, which are Transformers' own and are never captured."""
+    modules = [model]
+    for module in modules:
+        for child in module._modules.values():
+            if child is not None and not (child._modules and child.__module__.startswith("transformers.models.")):
+                modules.append(child)
+    return modules
 
 
 def _runs_other_code(module: nn.Module) -> bool:
-    """Checkpointing leaves a hook that makes embeddings require a gradient; in a step it does nothing."""
+    """Checkpointing leaves a hook that makes embeddings require a gradient; without gradients it does nothing."""
     hooks = [getattr(hook, "__name__", None) for hook in module._forward_hooks.values()]
     if hooks and set(hooks) == {"make_inputs_require_grads"}:
         return bool(module._forward_pre_hooks) or "forward" in module.__dict__
-    return is_intercepted(module)
+    return is_intercepted(module) or not type(module).forward.__module__.startswith(CAPTURABLE_PACKAGES)
 
 
-def capture_obstacle(model: nn.Module) -> str | None:
-    """Why replaying a graph would not do what calling the model does, or None."""
-    weight = model.get_input_embeddings().weight  # type: ignore[operator]
+def device_obstacle(weight: torch.Tensor) -> str | None:
+    if weight.is_meta:
+        return "the model is offloaded"
     if reason := triton_obstacle(weight):
         return reason
     if not weight.is_cuda:
         return "the model is not on a CUDA device"
-    if torch.is_autocast_enabled("cuda"):
-        return "autocast is on"
-    for name, module in step_modules(model):
+    return "autocast is on" if torch.is_autocast_enabled("cuda") else None
+
+
+def capture_obstacle(model: Any) -> str | None:
+    """Why replaying a graph would not do what calling the model does, or None."""
+    weight = next(model.parameters())
+    if reason := device_obstacle(weight):
+        return reason
+    if getattr(model.config, "distributed_config", None) is not None:
+        return "the model is spread over several processes"
+    for module in text_modules(model):
         kind = type(module)
-        if _runs_other_code(module) or not kind.forward.__module__.startswith(CAPTURABLE_PACKAGES):
-            return f"`{name}` ({kind.__name__}) is hooked, offloaded or not known to be safe in a graph"
+        if _runs_other_code(module):
+            return f"a {kind.__name__} is hooked, offloaded or not known to be safe in a graph"
         if module.training and (getattr(module, "attention_dropout", 0) or (kind is nn.Dropout and module.p)):
             return "dropout is active in training mode"
         for parameter in module._parameters.values():
             if parameter is not None and (type(parameter) is not nn.Parameter or parameter.device != weight.device):
-                return f"`{name}` is sharded, quantised or on another device"
+                return f"a {kind.__name__} is sharded, quantised or on another device"
     return None
 
 
-def fingerprint(model: nn.Module) -> Hashable:
-    """Changes whenever a captured step might no longer match the model. New values in place do not matter."""
-    parts: list[Hashable] = [requested_backend()]
-    for _, module in step_modules(model):
-        parts.append(type(module))
-        for weight in module._parameters.values():
+def fingerprint(model: Any) -> list[Hashable]:
+    """Changes whenever a graph, or the lack of obstacles, might be out of date. New values in place do not matter."""
+    parts: list[Hashable] = [requested_backend(), model.config._experts_implementation]
+    parts += len(torch_modules._global_forward_hooks), len(torch_modules._global_forward_pre_hooks)
+    for module in text_modules(model):
+        state = module.__dict__
+        hooks = len(state["_forward_hooks"]) + len(state["_forward_pre_hooks"])
+        parts += type(module), hooks, "forward" in state, state["training"]
+        for weight in state["_parameters"].values():
             if weight is not None:
-                parts += weight.data_ptr(), weight.shape, weight.stride(), weight.dtype
-        if "merged_adapters" in module.__dict__ or "_disable_adapters" in module.__dict__:
+                parts += (weight.data_ptr(), weight.shape, weight.dtype) if type(weight) is nn.Parameter else ()
+        if "merged_adapters" in state or "_disable_adapters" in state:
             parts += (repr(getattr(module, name, None)) for name in ADAPTER_STATE)
-    return tuple(parts)
+    return parts
+
+
+def waits_for_host(choices: dict[str, str]) -> str | None:
+    """The op, if any, whose recorded choice rules out a graph."""
+    return next((op for op in SYNCHRONISING_OPS if choices.get(op, "triton") != "triton"), None)
 
 
 class GraphRecorder:
@@ -74,22 +97,66 @@ class GraphRecorder:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.stream = torch.cuda.Stream(device)
+        self.memory_budget = IDLE_MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory
         self._first: torch.cuda.CUDAGraph | None = None  # Keeps the pool open while other graphs come and go.
 
     def capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
         """Records `work` without running it. It must have run before, so that its kernels are compiled."""
         graph = torch.cuda.CUDAGraph()
-        with _capture_lock, torch.cuda.device(self.device), torch.cuda.stream(self.stream):
+        with _capture_lock, torch.cuda.device(self.device):
+            torch.cuda.current_blas_handle()  # A thread cannot make its first one during a capture.
             was_collecting = gc.isenabled()
             gc.disable()  # Freeing another graph in the middle would invalidate the capture.
             try:
-                graph.capture_begin(self._first.pool() if self._first else None, capture_error_mode="thread_local")
-                try:
-                    work()
-                finally:
-                    graph.capture_end()
+                with torch.cuda.stream(self.stream):
+                    graph.capture_begin(self._first and self._first.pool(), capture_error_mode="thread_local")
+                    try:
+                        work()
+                    finally:
+                        graph.capture_end()
             finally:
                 if was_collecting:
                     gc.enable()
             self._first = self._first or graph
         return graph
+
+
+class GraphStore:
+    """Holds a model's graphs and forgets them when the model changes. It does not refer to the model."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.clear()
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return type(self), ()  # A copied or pickled model starts without graphs.
+
+    def clear(self) -> None:
+        with self.lock:
+            self.entries: dict[Hashable, Any] = {}  # least recently used first
+            self.recorders: dict[int, GraphRecorder] = {}
+            self._fingerprint: list[Hashable] = []
+            self._obstacle: str | None = None
+
+    def recorder_for(self, model: nn.Module) -> GraphRecorder | None:
+        """The recorder for the current stream, or None if this call cannot use graphs."""
+        weight = next(model.parameters())
+        if device_obstacle(weight) or is_recording_choices() or torch.cuda.is_current_stream_capturing():
+            return None
+        current, stream = fingerprint(model), torch.cuda.current_stream(weight.device).cuda_stream
+        with self.lock:
+            if current != self._fingerprint:
+                self.clear()
+                self._fingerprint, self._obstacle = current, capture_obstacle(model)
+            if self._obstacle is None and stream not in self.recorders:
+                self.recorders[stream] = GraphRecorder(weight.device)
+            return self.recorders.get(stream)
+
+    def keep(self, key: Hashable, entry: Any, most_entries: int, budget: float) -> None:
+        """Stores an entry that has `nbytes`, and drops the oldest ones past the limits."""
+        with self.lock:
+            self.entries.pop(key, None)
+            if entry.nbytes <= budget:
+                self.entries[key] = entry
+            while len(self.entries) > most_entries or sum(kept.nbytes for kept in self.entries.values()) > budget:
+                del self.entries[next(iter(self.entries))]

@@ -38,7 +38,7 @@ class Prefill:
 
 
 class DecodeLoop:
-    def __init__(self, model: Any, request: Request, cache: Cache, returns_cache: bool, may_capture: bool) -> None:
+    def __init__(self, model: Any, request: Request, cache: Cache, returns_cache: bool) -> None:
         self.model, self.request, self.cache, self.returns_cache = model, request, cache, returns_cache
         config, rows = request.config, len(request.prompt)
         # A returned cache must have the same columns in every row, which accepted drafts would not leave.
@@ -50,7 +50,7 @@ class DecodeLoop:
             drafting = (config.max_matching_ngram_size or 2) if config.prompt_lookup_num_tokens else "head"
         spare = 2 * (self.most_drafts + 1) - 1 if returns_cache else self.most_drafts
         self.spare = max(spare, cache.layers[0].ledger.spare)
-        self.session = model.sessions.take(model, rows, self.spare, drafting, may_capture)
+        self.session = model.sessions.take(model, rows, self.spare, drafting)
         if drafting and self.session.drafter is None:
             self.session.drafter = DraftHead(model.new_draft_cache()) if drafting == "head" else PromptLookup(drafting)
 

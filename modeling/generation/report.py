@@ -5,16 +5,15 @@ from typing import Any
 import torch
 
 from ...hub_kernels.backend import recorded_choices
-from .capture import capture_obstacle
-from .session import waits_for_host
+from .capture import capture_obstacle, waits_for_host
 
 PROMPT_TOKENS = 80  # More than the few-token kernels take, so that the prompt runs as long ones do.
 
 
 def kernel_report(model: Any) -> dict[str, str]:
-    config, embeddings = model.text_stack.config, model.get_input_embeddings().weight
-    length = max(1, min(PROMPT_TOKENS, config.max_position_embeddings - 2))
-    prompt = torch.zeros(1, length, dtype=torch.long, device="cpu" if embeddings.is_meta else embeddings.device)
+    config, weight = model.text_stack.config, next(model.parameters())
+    length = max(1, min(PROMPT_TOKENS, config.max_position_weight - 2))
+    prompt = torch.zeros(1, length, dtype=torch.long, device="cpu" if weight.is_meta else weight.device)
     can_generate = model.lm_head is not None and getattr(config, "is_causal", True)
     with torch.no_grad(), recorded_choices() as choices:
         if can_generate:
@@ -31,6 +30,6 @@ def kernel_report(model: Any) -> dict[str, str]:
         obstacle = "attn_implementation is eager"
     else:
         obstacle = capture_obstacle(model)
-    if obstacle is None and (op := waits_for_host(choices)):
+    if obstacle is None and (op := waits_for_host(choices | {"attention": "triton"})):
         obstacle = f"the reference of `{op}` waits for the host"
     return dict(sorted(choices.items())) | {"decoding": "captured" if obstacle is None else f"not captured: {obstacle}"}

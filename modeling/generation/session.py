@@ -1,6 +1,5 @@
 """The buffers and graphs of one running generation, and the pool that keeps them for the next."""
 
-import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -11,10 +10,9 @@ from transformers import Cache
 from ...hub_kernels.backend import recorded_choices
 from ...hub_kernels.sampling.state import OUTBOX_SLOTS, DecodeState
 from ..layers.ledger import MAX_STEP_TOKENS, Ledger
-from .capture import GraphRecorder, capture_obstacle, fingerprint
+from .capture import GraphRecorder, GraphStore, waits_for_host
 
-MAX_IDLE_SESSIONS = 4
-IDLE_MEMORY_SHARE = 0.03  # of the device; capturing again costs little beside a job with a larger cache
+MAX_IDLE_SESSIONS = 8
 MAX_GRAPHS = 16  # per session: one for each combination of sampling stages and draft width
 
 
@@ -65,6 +63,10 @@ class Session:
             found += [buffer for layer in cache.layers for buffer in layer.buffers().values()]
         return [buffer for buffer in found if buffer is not None]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in [self.logits, *self.buffers()])
+
     def _buffer_addresses(self) -> list[int]:
         return [number for buffer in self.buffers() for number in (buffer.data_ptr(), buffer.numel())]
 
@@ -95,58 +97,20 @@ class Session:
         self._addresses = self._buffer_addresses()
 
 
-def waits_for_host(choices: dict[str, str]) -> str | None:
-    """The op, if any, that ran a reference that reads device values on the host, which a graph cannot do."""
-    synchronising = ("attention_step", "delta_step", "experts", "sampling")
-    return next((op for op in synchronising if choices.get(op, "triton") != "triton"), None)
-
-
-class SessionPool:
+class SessionPool(GraphStore):
     """A model's idle sessions. A running request holds its session alone, so threads share nothing."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._idle: list[Session] = []
-        self._recorders: dict[int, GraphRecorder] = {}
-        self._fingerprint: Hashable = None
-
-    def __reduce__(self) -> tuple[type, tuple]:
-        return SessionPool, ()  # A copied or pickled model starts without graphs.
-
-    def clear(self) -> None:
-        with self._lock:
-            self._idle, self._recorders, self._fingerprint = [], {}, None
-
-    def take(self, model: Any, rows: int, spare: int, drafting: Hashable, may_capture: bool) -> Session:
-        key, recorder = None, None
-        if may_capture and capture_obstacle(model) is None:
-            current, device = fingerprint(model), model.device
-            stream = torch.cuda.current_stream(device).cuda_stream
-            with self._lock:
-                if current != self._fingerprint:
-                    self._idle, self._recorders, self._fingerprint = [], {}, current
-                if stream not in self._recorders:
-                    self._recorders[stream] = GraphRecorder(device)
-                recorder = self._recorders[stream]
-                key = (recorder, rows, spare, drafting, torch.is_inference_mode_enabled())
-                for session in self._idle:
-                    if session.key == key:
-                        self._idle.remove(session)
-                        return session
-        return Session(key, model.text_stack.prepare_cache(), rows, recorder)
+    def take(self, model: Any, rows: int, spare: int, drafting: Hashable) -> Session:
+        recorder = self.recorder_for(model)
+        key = (recorder, rows, spare, drafting, torch.is_inference_mode_enabled())
+        with self.lock:
+            return self.entries.pop(key, None) or Session(key, model.text_stack.prepare_cache(), rows, recorder)
 
     def will_keep(self, session: Session) -> bool:
-        return session.recorder is not None and self._fit([session])
+        """Capturing again costs little beside a job whose cache is past the budget."""
+        return session.recorder is not None and session.nbytes <= session.recorder.memory_budget
 
     def give_back(self, session: Session) -> None:
-        with self._lock:
-            if session.recorder in self._recorders.values() and self.will_keep(session):
-                self._idle.append(session)
-                while len(self._idle) > MAX_IDLE_SESSIONS or not self._fit(self._idle):
-                    self._idle.pop(0)
-
-    @staticmethod
-    def _fit(sessions: list[Session]) -> bool:
-        total = torch.cuda.get_device_properties(sessions[0].logits.device).total_memory
-        held = sum(buffer.nbytes for session in sessions for buffer in [session.logits, *session.buffers()])
-        return held <= IDLE_MEMORY_SHARE * total
+        with self.lock:
+            if session.recorder is not None and session.recorder in self.recorders.values():
+                self.keep(session.key, session, MAX_IDLE_SESSIONS, session.recorder.memory_budget)

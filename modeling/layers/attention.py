@@ -14,7 +14,6 @@ from ...hub_kernels.hub.attention import AttentionNeeds, hub_attention
 from ...hub_kernels.hub.table import ATTENTION_KERNELS
 from ...hub_kernels.operands import NO_SINKS, Sinks
 from ...hub_kernels.rotary.op import rotate
-from ..placement.paged import PagedTokens
 from .cache import KeyValueLayer
 from .ledger import Ledger
 from .linear import UNFUSED, Branch, Fused, apply_linears, apply_output
@@ -64,7 +63,7 @@ class Attention(Branch):
     ) -> Tensor:
         """Normalises and rotates q [N, H, d] and k [N, G, d], attends, and multiplies by sigmoid(gate)."""
         (q, q_operand), (k, k_operand) = defer_norm(q, q_norm), defer_norm(k, k_norm)
-        if tokens.sequences is None:
+        if tokens.is_step:
             step = self.step_inputs(q, k, v, tokens, v.shape[-1])
             return attention_step(step._replace(sinks=sinks, q_norm=q_operand, k_norm=k_operand, gate=gate))
         rotation = tokens.rotation(q.device)
@@ -82,7 +81,7 @@ class Attention(Branch):
     @torch.compiler.disable
     def with_cached(self, k: Tensor, v: Tensor | None, tokens: Tokens) -> tuple[Tensor, Tensor | None]:
         """Caches the real keys and values, and returns them after the cached ones that they can see."""
-        if isinstance(tokens, PagedTokens):
+        if hasattr(tokens, "with_cached"):  # Paged and fixed-size tokens look after their own keys.
             return tokens.with_cached(self.layer_idx, k, v)
         sequences = tokens.sequences
         assert sequences is not None
@@ -105,8 +104,7 @@ class Attention(Branch):
         return extend(keys, k), None if v is None else extend(values, v)
 
     def attend_ranges(self, q: Tensor, k: Tensor, v: Tensor, tokens: Tokens, sinks: Sinks = NO_SINKS) -> Tensor:
-        assert tokens.sequences is not None
-        ranges = tokens.sequences.key_ranges(self.sliding_window, self.is_causal, q.device)
+        ranges = tokens.key_ranges(self.sliding_window, self.is_causal, q.device)
         dropout = self.attention_dropout if self.training else 0.0
         q, k = q.to(v.dtype), k.to(v.dtype)  # Under autocast, norms leave them in float32.
         if tokens.attentions is None and tokens.backend in ATTENTION_KERNELS:

@@ -11,6 +11,7 @@ from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 
 from ...configuration.base import DecoderConfig
+from ..generation.prefill_graphs import PrefillGraphs
 from ..placement.paged import PagedTokens, is_paged
 from ..training.idle import with_idle_gradients
 from .block import Block
@@ -70,6 +71,7 @@ class Decoder(FleetPreTrainedModel):
         self.norm = norm
         self.rotary = rotary or Rotary(config)
         self.depth = min(config.num_hidden_layers, len(self.layers))
+        self.prefill_graphs = PrefillGraphs()
         self.gradient_checkpointing = False
         self.post_init()
 
@@ -164,25 +166,34 @@ class Decoder(FleetPreTrainedModel):
             outputs.last_hidden_state = with_idle_gradients(outputs.last_hidden_state, self, *usage)
         return outputs
 
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self.prefill_graphs.clear()  # `.to()` and its kin: the graphs would be stale.
+        return super()._apply(*args, **kwargs)
+
     def _run_blocks(self, x: Tensor, tokens: Tokens, depth: int, selected: set[int]) -> MoeModelOutputWithPast:
-        states: list[Tensor | None] = [None] * (self.depth + 1)
         router_logits = []
+
+        def blocks(x: Tensor, tokens: Tokens) -> dict[int, Tensor]:
+            found = {}
+            for index, block in zip(range(depth), self.layers, strict=False):
+                if index in selected:
+                    found[index] = x
+                x = block(x, tokens, **self.block_arguments(index))
+                if isinstance(x, tuple):
+                    x, logits = x
+                    router_logits.append(
+                        logits if tokens.stand_ins is None else tokens.scatter(logits[None]).flatten(0, 1)
+                    )
+            return found | {depth: self.norm(x) if depth == self.depth and self.norm is not None else x}
+
         x = tokens.gather(x)
-        for index, block in zip(range(depth), self.layers, strict=False):
-            if index in selected:
-                states[index] = tokens.scatter(x)
-            x = block(x, tokens, **self.block_arguments(index))
-            if isinstance(x, tuple):
-                x, logits = x
-                router_logits.append(logits if tokens.stand_ins is None else tokens.scatter(logits[None]).flatten(0, 1))
-        if depth == self.depth and self.norm is not None:
-            x = self.norm(x)
+        found = self.prefill_graphs.run(self, x, tokens, blocks, (depth, *sorted(selected))) or blocks(x, tokens)
+        x = found[depth]
         if x.dtype == torch.float16 and not (tokens.ledger and tokens.ledger.is_managed) and not x.isfinite().all():
             raise FloatingPointError("The activations overflowed float16. Load the model in bfloat16 or float32.")
         tokens.finish()
-        x = tokens.scatter(x)
-        if depth in selected:
-            states[depth] = x
+        found = {index: tokens.scatter(state) for index, state in found.items()}
+        x, states = found[depth], [found[index] if index in selected else None for index in range(self.depth + 1)]
         return MoeModelOutputWithPast(
             last_hidden_state=x,
             cache=tokens.cache,

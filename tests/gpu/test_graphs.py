@@ -16,7 +16,12 @@ from tests.cases import ARCHITECTURES, load_expected, load_model, random_ids
 @pytest.fixture
 def captures(monkeypatch):
     made, capture = [], GraphRecorder.capture
-    monkeypatch.setattr(GraphRecorder, "capture", lambda self, work: (made.append(1), capture(self, work))[1])
+
+    def count_decode_graphs(self, work):
+        made.extend([work] if "DecodeLoop" in work.__qualname__ else [])
+        return capture(self, work)
+
+    monkeypatch.setattr(GraphRecorder, "capture", count_decode_graphs)
     return made
 
 
@@ -70,6 +75,15 @@ def test_graphs_follow_changes_to_the_model(captures):
     with adapted.disable_adapter():
         assert_changed_and_right(adapted)
     assert_changed_and_right(adapted.merge_and_unload())
+
+
+@pytest.mark.parametrize("case", ["gpt-oss-mxfp4", "mobius-mtp"])
+def test_unmerged_expert_adapters_decode_from_a_graph(case, captures):
+    model = load_model(case, "cuda")
+    before = generate(model)
+    adapted = get_peft_model(model, model.lora_config(r=4, lora_alpha=64, init_lora_weights=False)).eval()
+    assert_matches_stock_loop(adapted)
+    assert len(captures) == 2 and not torch.equal(generate(adapted), before)
 
 
 def test_a_hook_added_later_fires_on_every_step():
