@@ -1,5 +1,6 @@
 """Which device holds which module: the plan for models with expert banks, and a readable account of any plan."""
 
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -111,8 +112,13 @@ def describe_placement(model: Any, max_memory: Mapping[Device, int | str]) -> li
     """For each device of the automatic plan, a line with its load, and then the modules that it holds."""
     sizes = compute_module_sizes(model, only_modules=False)[0]
     held = defaultdict(list)
-    for name, device in plan_devices(model, max_memory).items():
-        held[device].append(name)
+    logger = logging.getLogger("accelerate.utils.modeling")  # It warns of each device that this machine lacks.
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        for name, device in plan_devices(model, max_memory).items():
+            held[device].append(name)
+    finally:
+        logger.disabled = was_disabled
     lines = []
     for device in sorted(held, key=lambda device: (isinstance(device, str), device)):
         label = f"GPU {device}" if isinstance(device, int) else device
