@@ -15,6 +15,7 @@ CUTS: dict[str, dict[str, Any]] = {
     "openpangu-r-72b": {"num_hidden_layers": 20, "num_mtp_layers": 0},
     "openpangu-ultra": {"num_hidden_layers": 5, "num_mtp_layers": 0},
 }
+FP8_CONFIG = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 MXFP4_SCALE = 120  # 2^-7, which gives random codes about the usual deviation of 0.02
 
 
@@ -34,8 +35,14 @@ def preset_config(preset: str, **overrides: Any) -> Any:
     return type(config).from_dict(config.to_dict(), **CUTS.get(preset, {}) | overrides)
 
 
-def build_ours(preset: str, device: str = "cuda", dtype: torch.dtype = torch.bfloat16, **overrides: Any) -> Any:
+def build_ours(
+    preset: str, device: str = "cuda", dtype: torch.dtype = torch.bfloat16, fp8: bool = False, **overrides: Any
+) -> Any:
+    """With `fp8`, the matrices that `fleetlm convert --quantize fp8` would pack are random FP8 numbers."""
     config = preset_config(preset, **overrides)
+    if fp8:
+        quantization = FP8_CONFIG | ({"expert_dtype": "mxfp4"} if config.packing.has_mxfp4 else {})
+        config = type(config).from_dict(config.to_dict() | {"quantization_config": quantization})
     with building_on(device, dtype):
         model = getattr(fleetlm, config.architectures[0])(config)
     for name, parameter in model.named_parameters():

@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from .export import export_code, flat_name
+from .packing import Packing, read_packing
 from .validation import (
     MAX_LABELS,
     MAX_LAYERS,
@@ -40,7 +41,7 @@ class FleetConfig(PreTrainedConfig):
     # Keys that have an effect without being fields.
     other_keys: ClassVar[tuple[str, ...]] = ()
     # Quantised formats that the family keeps packed in memory.
-    packed_formats: ClassVar[tuple[str, ...]] = ()
+    packed_formats: ClassVar[tuple[str, ...]] = ("fp8",)
 
     def __post_init__(self, **kwargs: Any) -> None:
         # Held under another name, because `quantization_config` would start a stock quantiser.
@@ -48,6 +49,8 @@ class FleetConfig(PreTrainedConfig):
         for key in ("quantization_config", "packed_weights"):
             if isinstance(kwargs.get(key), dict) and kwargs[key].get("quant_method") in self.packed_formats:
                 self.packed_weights = kwargs.pop(key)
+        if self.packing.has_mxfp4 and "mxfp4" not in self.packed_formats:
+            raise ValueError("`expert_dtype` is 'mxfp4', which only gpt-oss has.")
         self._take_aliases(kwargs)
         self._check_keys(kwargs)
 
@@ -58,6 +61,10 @@ class FleetConfig(PreTrainedConfig):
         self.complete(kwargs)
         super().__post_init__(**kwargs)
         self.check()
+
+    @property
+    def packing(self) -> Packing:
+        return read_packing(self.packed_weights)
 
     def complete(self, extra: dict[str, Any]) -> None:
         """Fills in fields that follow from others. May take keys out of `extra`, the undeclared ones."""

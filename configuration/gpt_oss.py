@@ -26,7 +26,7 @@ class GptOssConfig(DecoderConfig):
         "AutoModelForSequenceClassification": "GptOssForSequenceClassification",
     }
     attribute_map = {"experts_per_token": "num_experts_per_tok"}
-    packed_formats = ("mxfp4",)
+    packed_formats = ("mxfp4", "fp8")
     default_theta = 150000.0
 
     vocab_size: int = 201088
@@ -60,6 +60,6 @@ class GptOssConfig(DecoderConfig):
         super().check()
         check_layer_types(self.layer_types or [], self.num_hidden_layers, ("sliding_attention", "full_attention"))
         check_experts("num_local_experts", self.num_local_experts, "num_experts_per_tok", self.num_experts_per_tok)
-        if self.packed_weights:
+        if self.packing.has_mxfp4:
             for field in ("hidden_size", "intermediate_size"):
                 check_multiple(field, getattr(self, field), "MXFP4's block size", MXFP4_BLOCK)

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from ..modeling.layers.fp8 import SCALE_SUFFIX, scale_grid
 from .tensors import LazyTensor, Tensors, dtype_name
 
-SCALE_SUFFIX = "_scale_inv"
 # Rotary tables that some checkpoints store. They follow from the config.
 IGNORED = re.compile(r"rotary_emb\.")
 ONE_EXPERT = re.compile(r"(?P<module>.*mlp\.experts)\.(?P<index>0|[1-9]\d{0,8})\.(?P<matrix>\w+)\.weight")
@@ -111,7 +111,7 @@ class Blueprint:
 def _scale_faults(
     name: str, tensor: LazyTensor, scales: LazyTensor | None, block: tuple[int, int], complete: bool
 ) -> Iterator[str]:
-    grid = [*tensor.shape[:-2], *(-(-size // step) for size, step in zip(tensor.shape[-2:], block, strict=True))]
+    grid = list(scale_grid(tensor.shape, block))
     if scales is None and complete:
         yield f"{name}{SCALE_SUFFIX} is missing."
     elif scales is not None and (list(scales.shape) != grid or not scales.is_plain_float):

@@ -3,7 +3,8 @@
 import copy
 from typing import Any
 
-from ..configuration.validation import check_choice, check_integer
+from ..configuration.packing import read_packing
+from ..configuration.validation import check_choice
 from .blueprint import Blueprint
 from .layouts.gpt_oss_original import GPT_OSS_ORIGINAL, MXFP4_CONFIG, is_gpt_oss_original
 from .layouts.layout import Layout, Values
@@ -53,7 +54,7 @@ class Checkpoint:
         stored = source.read_json(layout.config_file)
         try:
             self.values = layout.config_values(stored)
-            self.fp8_block, self.has_mxfp4 = _weight_formats(self.values.get("quantization_config"))
+            self.fp8_block, self.has_mxfp4 = read_packing(self.values.get("quantization_config"))
             self.config = build_config(self.values)
             plain = {key: value for key, value in self.values.items() if key != "quantization_config"}
             if self.has_mxfp4:
@@ -71,21 +72,3 @@ class Checkpoint:
         # What an unreadable shard holds is not known, so nothing is then called missing.
         faults.extend(self.blueprint.faults(tensors, self.fp8_block, complete=len(faults) == known))
         return tensors
-
-
-def _weight_formats(quantization: Any) -> tuple[tuple[int, int] | None, bool]:
-    """(the FP8 block size if there is one, whether experts are in MXFP4)."""
-    if quantization is None:
-        return None, False
-    if not isinstance(quantization, dict):
-        raise ValueError(f"`quantization_config` is {quantization!r}; it must be an object with a `quant_method`.")
-    check_choice("quant_method", quantization.get("quant_method"), ("fp8", "mxfp4"))
-    if quantization["quant_method"] == "mxfp4":
-        return None, True
-    check_choice("activation_scheme", quantization.get("activation_scheme", "dynamic"), ["dynamic"])
-    block = quantization.get("weight_block_size", [128, 128])
-    if not isinstance(block, list) or len(block) != 2:
-        raise ValueError(f"`weight_block_size` is {block!r}; it must list a block's rows and columns.")
-    for size in block:
-        check_integer("weight_block_size", size, 1, 1 << 16)
-    return (block[0], block[1]), quantization.get("expert_dtype") == "mxfp4"

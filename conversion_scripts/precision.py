@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 import warnings
 from collections import Counter, defaultdict
 from typing import Any
@@ -13,21 +12,18 @@ from torch import Tensor, nn
 from ..hub_kernels.dequantize import dequantize
 from ..hub_kernels.operands import Weight
 from ..modeling.layers.experts import Router, StackedExperts
-from .blueprint import SCALE_SUFFIX, Blueprint
+from ..modeling.layers.fp8 import FP8, SCALE_SUFFIX
+from ..modeling.layers.fp8_layout import NEVER_FP8
+from .blueprint import Blueprint
 from .tensors import LazyTensor, Tensors, derive, dtype_name
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 # Scales, and small vectors that models use in float32.
 NEVER_NARROWED = (SCALE_SUFFIX, ".e_score_correction_bias", ".A_log", ".dt_bias")
 
-FP8 = torch.float8_e4m3fn
 FP8_BLOCKS = (128, 64, 32, 16)
 # A config has one block size, and larger ones are faster. A few odd matrices do not force a smaller one on all.
 FP8_COVERAGE = 0.95
-# Heads, gates with a few rows, the matrix that latent attention folds into its queries, and everything for images.
-NEVER_FP8 = re.compile(
-    r"(^|\.)(lm_head|score|shared_expert_gate|in_proj_a|in_proj_b|kv_b_proj|visual|vision_tower|multi_modal_projector)\b"
-)
 
 
 def main_dtype(tensors: Tensors) -> torch.dtype:

@@ -20,8 +20,10 @@ from .layers.decoder import Decoder
 from .layers.experts import Mixture, Router, StackedExperts
 from .layers.linear import UNFUSED, Fused
 from .layers.norm import RMSNorm
+from .layers.plain import check_unpackable
 from .layers.pretrained import FleetPreTrainedModel
 from .layers.tokens import Tokens
+from .transformers_fp8_hooks import quantization_request
 
 
 class GptOssAttention(GroupedQueryAttention):
@@ -42,7 +44,7 @@ class GptOssExperts(StackedExperts):
         super().__init__()
         count, width, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
         self.activation = Activation("clamped_swiglu", float(config.swiglu_limit), float(config.swiglu_alpha))
-        self.is_packed = config.packed_weights is not None
+        self.is_packed = config.packing.has_mxfp4
         for name, rows, columns in (("gate_up_proj", 2 * inner, width), ("down_proj", width, inner)):
             self.register_parameter(f"{name}_bias", nn.Parameter(torch.empty(count, rows)))
             if not self.is_packed:
@@ -56,7 +58,10 @@ class GptOssExperts(StackedExperts):
         bias = getattr(self, f"{name}_bias")
         if self.is_packed:
             return Weight(getattr(self, f"{name}_blocks").flatten(-2), bias, getattr(self, f"{name}_scales"))
-        return Weight(getattr(self, name).mT, bias)
+        data, _, scales, block = self.stored_weight(name)
+        if scales is None or block is None:
+            return Weight(data.mT, bias)
+        return Weight(data.mT, bias, scales.mT, (block[1], block[0]))
 
     def operand(self) -> ExpertWeights:
         return ExpertWeights(self._matrix("gate_up_proj"), self._matrix("down_proj"), self.activation, interleaved=True)
@@ -91,32 +96,30 @@ class GptOssPreTrainedModel(FleetPreTrainedModel):
     def unpack_experts(self) -> Self:
         """Expands MXFP4 experts, exactly, to the model's dtype: about four times their memory, and trainable."""
         stacks = [module for module in self.modules() if isinstance(module, GptOssExperts) and module.is_packed]
-        for stack in stacks:
-            is_placed = hasattr(stack, "_hf_hook")
-            if any(type(p) is not nn.Parameter or (p.is_meta and is_placed) for p in stack.parameters()):
-                raise ValueError(
-                    "Offloaded or sharded experts cannot be unpacked. Unpack the whole model, save it, and place that."
-                )
+        check_unpackable(stacks)
         for stack in stacks:
             stack.unpack()
-        self.config.packed_weights = None
+        others = {key: value for key, value in (self.config.packed_weights or {}).items() if key != "expert_dtype"}
+        if stacks and self.config.packing.fp8_block:
+            others["modules_to_not_convert"] = [*(others.get("modules_to_not_convert") or ()), "experts"]
+        self.config.packed_weights = others if self.config.packing.fp8_block else None
         return self
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Self:
+        """Expands the MXFP4 experts too."""
+        return super().dequantize(dtype).unpack_experts()
 
     @classmethod
     def from_pretrained(
         cls, pretrained_model_name_or_path: str | os.PathLike[str] | None, *args: Any, **kwargs: Any
     ) -> Any:
         """Also takes Transformers' `quantization_config=Mxfp4Config(dequantize=True)` as a request to unpack."""
-        request: Any = kwargs.get("quantization_config")
-        options = request.to_dict() | vars(request) if hasattr(request, "to_dict") else request or {}
-        is_mxfp4 = options.get("quant_method") == "mxfp4"
-        if is_mxfp4:
-            del kwargs["quantization_config"]
+        request = quantization_request(kwargs, "mxfp4")
         loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
-        if is_mxfp4 and options.get("dequantize"):
+        if request.get("dequantize"):
             model.unpack_experts()
-        elif is_mxfp4 and model.config.packed_weights is None:
+        elif request and not model.config.packing.has_mxfp4:
             raise ValueError("This checkpoint's experts are not in MXFP4, and quantising to it is not implemented.")
         return loaded
 

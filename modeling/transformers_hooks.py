@@ -14,6 +14,7 @@ from transformers.core_model_loading import Concatenate, MergeModulelist, Weight
 from .generation.loop import DecodeLoop
 from .generation.request import Request
 from .layers.cache import ledger_of
+from .layers.fp8 import SCALE_SUFFIX, is_fp8
 from .layers.strict_loading import (
     check_shapes,
     check_stored_experts,
@@ -53,11 +54,13 @@ class CheckpointNames(PreTrainedModel):
     def expert_converters(cls) -> list[WeightConverter]:
         if cls.stored_expert_names is None:
             return []
-        gate, up, down = (f"mlp.experts.*.{name}.weight" for name in cls.stored_expert_names)
-        return [
-            WeightConverter([gate, up], "mlp.experts.gate_up_proj", operations=[MergeModulelist(0), Concatenate(1)]),
-            WeightConverter(down, "mlp.experts.down_proj", operations=[MergeModulelist(0)]),
-        ]
+        converters = []
+        for suffix in ("", SCALE_SUFFIX):
+            gate, up, down = (f"mlp.experts.*.{name}.weight{suffix}" for name in cls.stored_expert_names)
+            joined = [MergeModulelist(0), Concatenate(1)]
+            converters.append(WeightConverter([gate, up], f"mlp.experts.gate_up_proj{suffix}", operations=joined))
+            converters.append(WeightConverter(down, f"mlp.experts.down_proj{suffix}", operations=[MergeModulelist(0)]))
+        return converters
 
     @classmethod
     def prefix_patterns(cls) -> dict[str, str]:
@@ -76,7 +79,10 @@ class CheckpointNames(PreTrainedModel):
         """On saving, Transformers would undo only what loading did, and nothing for a new model."""
         renamings = [WeightRenaming(stored, path) for stored, path in self.prefix_patterns().items()]
         # Mobius stores its banks stacked, under names that the patterns do not match.
-        self._weight_conversions = [*renamings, *self.expert_converters()]
+        stacks = (module for path, module in self.named_modules() if path.endswith("mlp.experts"))
+        # FP8 experts that came stacked stay so: a block may hold both gate and up rows.
+        stays_stacked = any(is_fp8(stack) and not stack.has_split_scales for stack in stacks)
+        self._weight_conversions = [*renamings, *([] if stays_stacked else self.expert_converters())]
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         if getattr(self, "hf_quantizer", None) is None or self.stored_prefixes:  # A quantiser has its own layout.

@@ -1,6 +1,7 @@
 """Routers, stacked experts, and the mixture that joins them with an optional shared expert."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from ...hub_kernels.operands import Activation, ExpertWeights, Routing, SharedEx
 from ...hub_kernels.projection.reference import add_scaled
 from ...hub_kernels.routing.op import route
 from ..placement.partial_experts import Adapters, run_local_experts, run_offloaded_experts
+from .fp8 import Fp8Holder, scale_grid
 from .linear import UNFUSED, Branch, Fused, Projection, apply_linears, weights_of
 from .mlp import GatedMLP
 from .plain import is_only_offloaded, is_plain
@@ -30,9 +32,11 @@ class Router(Projection):
         self.in_float32 = routing.sigmoid
 
 
-class StackedExperts(nn.Module):
+class StackedExperts(Fp8Holder):
     """All experts of a layer as stacked parameters. Subclasses say how they are stored."""
 
+    matrices = ("gate_up_proj", "down_proj")
+    has_split_scales = False  # In FP8, whether the up rows start a block of their own, as when stored one by one.
     kernel_layer_name = "Experts"  # in a `kernel_config`
     implementation = "auto"  # the model's `experts_implementation`
     _is_expert_parallel = False  # Transformers sets this, and `num_experts` to this process's share.
@@ -71,7 +75,30 @@ class Experts(StackedExperts):
         self.activation = activation
 
     def operand(self) -> ExpertWeights:
-        return ExpertWeights(Weight(self.gate_up_proj), Weight(self.down_proj), self.activation)
+        return ExpertWeights(self.stored_weight("gate_up_proj"), self.stored_weight("down_proj"), self.activation)
+
+    @property
+    def has_partial_halves(self) -> bool:
+        """Whether the gate rows end inside an FP8 block."""
+        return self.fp8_block is not None and self.gate_up_proj.shape[1] // 2 % self.fp8_block[0] != 0
+
+    def scale_shape(self, name: str, block: tuple[int, int]) -> tuple[int, ...]:
+        if name == "down_proj" or not self.has_split_scales:
+            return super().scale_shape(name, block)
+        count, rows, columns = self.gate_up_proj.shape
+        down, across = scale_grid((rows // 2, columns), block)
+        return count, 2 * down, across
+
+    def stored_weight(self, name: str, bias: Tensor | None = None) -> Weight:
+        weight = super().stored_weight(name, bias)
+        if not self.has_split_scales or name == "down_proj" or not self.has_partial_halves:
+            return weight
+        # The ops take one even grid, so the scales are repeated over lower blocks that fit both halves.
+        assert weight.scales is not None and weight.block is not None
+        inner, (rows, columns) = weight.rows // 2, weight.block
+        lower = math.gcd(inner, rows)
+        halves = weight.scales.unflatten(1, (2, -1)).repeat_interleave(rows // lower, dim=2)[:, :, : inner // lower]
+        return weight._replace(scales=halves.flatten(1, 2), block=(lower, columns))
 
 
 class Mixture(Branch):

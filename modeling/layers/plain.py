@@ -1,7 +1,7 @@
 """The one place that decides whether a module's weights may be used directly, instead of calling it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from accelerate.hooks import AlignDevicesHook
@@ -34,6 +34,15 @@ def is_only_offloaded(module: nn.Module) -> bool:
     if not has_offloaded_params(module) or is_intercepted(module, may_be_offloaded=True):
         return False
     return not module._modules and getattr(module._old_forward, "__func__", None) is type(module).forward
+
+
+def check_unpackable(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        is_placed = hasattr(module, "_hf_hook")
+        if any(type(p) is not nn.Parameter or (p.is_meta and is_placed) for p in module.parameters()):
+            raise ValueError(
+                "Offloaded or sharded weights cannot be unpacked. Unpack the whole model, save it, and place that."
+            )
 
 
 @contextlib.contextmanager

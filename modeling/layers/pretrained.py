@@ -7,12 +7,13 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers import initialization as init
 
+from ..transformers_fp8_hooks import Fp8Hooks
 from ..transformers_hooks import CheckpointNames
 from ..transformers_placement_hooks import PlacementHooks
 from .strict_loading import check_loaded_tensors, naming_damaged_files
 
 
-class FleetPreTrainedModel(PlacementHooks, CheckpointNames, PreTrainedModel):
+class FleetPreTrainedModel(Fp8Hooks, PlacementHooks, CheckpointNames, PreTrainedModel):
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
     _supports_sdpa = True
