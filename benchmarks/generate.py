@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -21,8 +22,10 @@ from benchmarks.byte_limit import BANDWIDTH, step_bytes
 from benchmarks.models import build_ours, build_stock, random_prompt
 from benchmarks.presets import PRESETS
 from benchmarks.timing import decode_rate, generate, kernel_times, prefill_rate, seconds
+from fleetlm.modeling.generation.drafters import DraftWidth
+from fleetlm.modeling.generation.loop import HEAD_DRAFTS
 
-MEASURES = ("batch1", "batch32", "prefill", "sampling", "streaming", "long", "drafts")
+MEASURES = ("batch1", "batch32", "prefill", "sampling", "streaming", "long", "drafts", "sweep")
 SAMPLING = {"do_sample": True, "temperature": 0.8, "top_k": 50, "top_p": 0.95}
 Row = tuple[str, float, str]  # what, value, unit
 
@@ -48,6 +51,21 @@ def decoding(model: Any, name: str, prompt: torch.Tensor, tokens: int, **options
             yield f"{name}, distinct experts", experts, "per layer"
 
 
+def sweep(model: Any, limit: int) -> Iterator[Row]:
+    """Sizes that no tiling was chosen for. The batches are ragged: up to half of each prompt is padding."""
+    for rows in (2, 3, 7, 12, 50, 128):
+        prompt = random_prompt(model, rows, 90)
+        mask = (torch.arange(90) >= (torch.arange(rows) * 17 % 45)[:, None]).long().to(prompt.device)
+        generate(model, prompt, 3, attention_mask=mask)
+        clock = StepClock()
+        generate(model, prompt, 12, attention_mask=mask, streamer=clock)
+        yield f"step at batch {rows}", clock.median_step() * 1e3, "ms"
+    for tokens in (1, 37, 300, 1500, 9000, 30000):
+        if tokens < limit:
+            rate = prefill_rate(model, random_prompt(model, 1, tokens), *((1, 1) if tokens > 8192 else (3, 2)))
+            yield f"prompt of {tokens}", tokens / rate * 1e3, "ms"
+
+
 def measure(model: Any, side: str, measures: list[str], tokens: int) -> Iterator[Row]:
     options = {"cache_implementation": "static"} if side == "compiled" else {}
     limit, prompt = model.config.get_text_config().max_position_embeddings, random_prompt(model, 1, 512)
@@ -61,6 +79,8 @@ def measure(model: Any, side: str, measures: list[str], tokens: int) -> Iterator
         yield from decoding(model, "batch 32", random_prompt(model, 32, 128), tokens // 2, **options)
     if "prefill" in measures and side != "compiled":
         yield "prefill", prefill_rate(model, random_prompt(model, 1, 4096)), "tokens/s"
+    if "sweep" in measures and side != "compiled":
+        yield from sweep(model, limit)
     if side != "ours":
         return
     if "sampling" in measures:
@@ -76,6 +96,8 @@ def measure(model: Any, side: str, measures: list[str], tokens: int) -> Iterator
     if "drafts" in measures:
         yield "prompt lookup", decode_rate(model, prompt, tokens, 1, prompt_lookup_num_tokens=4, **SAMPLING), "tokens/s"
         if getattr(model, "draft_block", None) is not None:
+            with mock.patch.object(DraftWidth, "next", lambda self: HEAD_DRAFTS):
+                yield f"round of {HEAD_DRAFTS} drafts", 1e3 / decode_rate(model, prompt, 64, 1, use_mtp=True), "ms"
             yield "draft head, none accepted", decode_rate(model, prompt, tokens, 1, use_mtp=True), "tokens/s"
 
 
@@ -118,6 +140,7 @@ def main() -> None:
     )
     parser.add_argument("--measures", nargs="+", choices=MEASURES, default=list(MEASURES[:3]))
     parser.add_argument("--tokens", type=int, default=256, help="new tokens at batch 1; batch 32 takes half")
+    parser.add_argument("--fp8", action="store_true", help="give our model FP8 weights")
     parser.add_argument("--profile", action="store_true", help="also print our time by kernel")
     parser.add_argument("--out", type=Path)
     arguments = parser.parse_args()
@@ -127,12 +150,12 @@ def main() -> None:
     for preset in arguments.presets:
         for side in arguments.sides:
             try:
-                model = build_ours(preset) if side == "ours" else build_stock(preset)
+                model = build_ours(preset, fp8=arguments.fp8) if side == "ours" else build_stock(preset)
             except ValueError as error:
                 print(error)
                 continue
             for row in measure(model, side, arguments.measures, arguments.tokens):
-                record(arguments.out, preset, side, row)
+                record(arguments.out, preset + "+fp8" * (arguments.fp8 and side == "ours"), side, row)
             if arguments.profile and side == "ours":
                 print_profiles(model)
             del model

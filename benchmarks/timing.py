@@ -28,14 +28,15 @@ def generate(model: Any, prompt: torch.Tensor, tokens: int, **options: Any) -> t
 def decode_rate(model: Any, prompt: torch.Tensor, tokens: int, repeats: int = 3, **options: Any) -> float:
     """Tokens per second of `generate`, less the time that the same call takes for its first token."""
     produced = generate(model, prompt, tokens + 1, **options).shape[1] - prompt.shape[1] - 1
+    generate(model, prompt, 1, **options)  # A prompt's graph is captured on its second call.
     whole = seconds(lambda: generate(model, prompt, tokens + 1, **options), repeats)
     first = seconds(lambda: generate(model, prompt, 1, **options), repeats)
     return len(prompt) * produced / (whole - first)
 
 
-def prefill_rate(model: Any, prompt: torch.Tensor, repeats: int = 5) -> float:
+def prefill_rate(model: Any, prompt: torch.Tensor, repeats: int = 5, warm_ups: int = 2) -> float:
     with torch.no_grad():
-        model(prompt, logits_to_keep=1)
+        seconds(lambda: model(prompt, logits_to_keep=1), warm_ups)
         return prompt.numel() / seconds(lambda: model(prompt, logits_to_keep=1), repeats)
 
 

@@ -1,6 +1,6 @@
 """Searches the kernels' tilings, one parameter at a time, inside a few layers of a real model.
 
-    python -m benchmarks.tune_kernels minicpm4-8b:1 gpt-oss-20b:32:grouped,tile mobius:prefill:attention
+    python -m benchmarks.tune_kernels minicpm4-8b:1 gpt-oss-20b:32:grouped,tile mobius+fp8:prefill:attention
 
 Each job prints, for each call of a tiling rule, what the rule gave and the best found. Jobs run side by side,
 because compiling takes most of their time, and take turns at timing.
@@ -28,14 +28,14 @@ from fleetlm.hub_kernels.projection import kernel as projection
 
 # For each rule: its module, and the groups of parameters that are varied together.
 RULES: dict[str, tuple[Any, list[dict[str, tuple[int, ...]]]]] = {
-    "vector_tiling": (projection, [{"rows": (1, 2, 4), "depth": (1024, 2048, 4096)}, {"warps": (1, 2, 4, 8)}, {"prefetch": (0, 8192)}]),
+    "vector_tiling": (projection, [{"rows": (2, 1, 4, 8), "depth": (1024, 2048, 4096)}, {"warps": (1, 2, 4, 8)}, {"prefetch": (0, 8192, 32768)}]),
     "tile_tiling": (projection, [{"rows": (32, 64, 128), "splits": (1, 2, 4)}, {"depth": (64, 128, 256), "stages": (3, 5)}, {"prefetch": (0, 1024, 4096)}]),
     "pair_tiling": (pair_kernel, [{"rows": (1, 2, 4, 8), "depth": (512, 1024, 2048)}, {"warps": (1, 2, 4, 8)}, {"prefetch": (0, 1024)}]),
     "grouped_tiling": (grouped_kernel, [{"rows": (64, 128, 256), "warps": (4, 8)}, {"depth": (64, 128, 256), "stages": (2, 3, 5)}, {"splits": (1, 2, 4, 8), "prefetch": (0, 256, 2048)}]),
     "step_tiling": (attention_step, [{"keys": (32, 64, 128), "warps": (4, 8)}, {"splits": (1, 16, 32, 64)}, {"stages": (2, 3, 4)}]),
     "attention_tiling": (attention, [{"queries": (64, 128), "keys": (64, 128), "warps": (4, 8)}, {"stages": (2, 3, 4)}]),
 }  # fmt: skip
-SECONDS_PER_JOB = 45
+SECONDS_PER_JOB = 35
 LOCK = Path(tempfile.gettempdir(), "fleetlm-tuning.lock")
 
 
@@ -85,9 +85,9 @@ def workload(preset: str, kind: str) -> Callable[[], float]:
         "num_hidden_layers": 12 if is_small else 2 if kind == "prefill" else 4,
         "vocab_size": 8192,
     }
-    if preset == "mobius":
+    if preset.startswith("mobius"):
         overrides |= {"num_hidden_layers": 4, "num_blocks": 1, "num_experts": 1280, "mtp_num_hidden_layers": 0}
-    model = build_ours(preset, **overrides)
+    model = build_ours(preset.removesuffix("+fp8"), fp8=preset.endswith("+fp8"), **overrides)
     if kind == "prefill":
         prompt = random_prompt(model, 1, 2048 if preset == "mobius" else 4096)
         return launches_timed(lambda: model(prompt, logits_to_keep=1, output_router_logits=True))

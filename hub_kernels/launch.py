@@ -21,6 +21,11 @@ if is_triton_available():
     from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 INTERPRETED = is_interpreted()  # Triton, too, decides this once.
+# Many threads hold a copy of each pointer; only as many as there are rows ask.
+PREFETCH_ROW = tl.constexpr(
+    "{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.lt.u32 p, t, $2; "
+    "@p cp.async.bulk.prefetch.L2.global [$1], $3; } // $0"
+)
 
 
 class Hardware(NamedTuple):
@@ -84,10 +89,9 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 @triton.jit
 def prefetch_rows(rows: tl.tensor, BYTES: tl.constexpr, PDL: tl.constexpr) -> None:
     """Asks L2 for the first `BYTES` after each pointer, which keeps memory busy while the program waits."""
-    if PDL and BYTES >= 128:
-        lines = tl.minimum(tl.arange(0, triton.next_power_of_2(BYTES // 128)), BYTES // 128 - 1)
-        addresses = rows.to(tl.pointer_type(tl.int8))[:, None] + 128 * lines[None, :]
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, False, 1)
+    if PDL and BYTES >= 16:
+        operands = [rows.to(tl.int64) & -16, rows.shape[0], BYTES // 16 * 16]
+        tl.inline_asm_elementwise(PREFETCH_ROW, "=r,l,r,r", operands, tl.int32, False, 1)
 
 
 @triton.jit

@@ -39,6 +39,11 @@ def _row(tile: tl.tensor, index: int) -> tl.tensor:
 
 
 @triton.jit
+def _silu(x: tl.tensor) -> tl.tensor:
+    return x * tl.sigmoid(x)
+
+
+@triton.jit
 def _unit(x: tl.tensor) -> tl.tensor:
     return x * tl.rsqrt(tl.sum(x * x, 1) + 1e-6)[:, None]
 
@@ -92,17 +97,19 @@ def _delta_step(
     q += _convolve(qkv, strides[0], None, conv, channels[0], inside[0], TOKENS, BT, TAPS)
     k += _convolve(qkv, strides[0], None, conv, channels[1], inside[1], TOKENS, BT, TAPS)
     v += _convolve(qkv, strides[0], None, conv, channels[2], inside[2], TOKENS, BT, TAPS)
-    q, k, v = _unit(q * tl.sigmoid(q)) * DK**-0.5, _unit(k * tl.sigmoid(k)), v * tl.sigmoid(v)
+    places = row * TOKENS + tl.minimum(tokens, TOKENS - 1)[:, None]
+    z = tl.load(inputs[1] + places * strides[1] + head * DV + value_lanes[None, :], inside[2][None, :], 0.0)
+    a = tl.load(inputs[2] + places * strides[2] + head).to(tl.float32) + bias
+    strength = tl.sigmoid(tl.load(inputs[3] + places * strides[3] + head).to(tl.float32))
+    decay = tl.exp(-rate * (tl.maximum(a, 0.0) + tl.log(1 + tl.exp(-tl.abs(a)))))
+    gates = _silu(z.to(tl.float32)) * gains[None, :]
+    q, k, v = _unit(_silu(q)) * DK**-0.5, _unit(_silu(k)), _silu(v)
     for offset in range(TOKENS):
-        token = row * TOKENS + offset
-        z = tl.load(inputs[1] + token * strides[1] + head * DV + value_lanes, inside[2], 0.0).to(tl.float32)
-        a = tl.load(inputs[2] + token * strides[2] + head).to(tl.float32) + bias
-        strength = tl.sigmoid(tl.load(inputs[3] + token * strides[3] + head).to(tl.float32))
-        key = _row(k, offset)[:, None]
-        state *= tl.exp(-rate * (tl.maximum(a, 0.0) + tl.log(1 + tl.exp(-tl.abs(a)))))
-        state += key * (strength * (_row(v, offset) - tl.sum(state * key, 0)))[None, :]
+        token, key = row * TOKENS + offset, _row(k, offset)[:, None]
+        state *= _row(decay, offset)[None, :]
+        state += key * (_row(strength, offset) * (_row(v, offset) - tl.sum(state * key, 0)))[None, :]
         result = tl.sum(state * _row(q, offset)[:, None], 0)
-        result *= tl.rsqrt(tl.sum(result * result) / DV + eps) * gains * z * tl.sigmoid(z)
+        result *= tl.rsqrt(tl.sum(result * result) / DV + eps) * _row(gates, offset)
         tl.store(out + (token * HEADS + head) * DV + value_lanes, result, inside[2])
         tl.store(states + (length + offset + 1) % state_slots * (HEADS * DK * DV), state, in_state)
 

@@ -70,11 +70,15 @@ def _gate_up(
 ) -> None:
     block, token, slot = tl.program_id(0), tl.program_id(1) // SLOTS, tl.program_id(1) % SLOTS
     rows = gate_up_rows(block, INNER, INTERLEAVED, False, BN)
+    both = block_rows(block, 2 * INNER, BN)
+    if shared is not None:
+        if tl.program_id(1) == 0:  # Memory is idle while the router chooses, and the shared expert is sure to be read.
+            early = tl.where(both % 2 == 0, shared[0], shared[2]) + both // 2 * STRIDES[1]
+            prefetch_rows(early, K * early.dtype.element_ty.primitive_bitwidth // 8, PDL)
     await_inputs(PDL)
     expert = tl.load(ids + token * TOP_K + tl.minimum(slot, TOP_K - 1))
     pointers = expert_rows(stack, expert, rows, STRIDES)
     if shared is not None:
-        both = block_rows(block, 2 * INNER, BN)
         pointers = _or_shared(pointers, (slot == TOP_K) & (both % 2 == 0), shared, 0, both // 2, STRIDES)
         pointers = _or_shared(pointers, (slot == TOP_K) & (both % 2 == 1), shared, 1, both // 2, STRIDES)
     bias = expert_bias(stack, expert, rows, STRIDES)

@@ -19,8 +19,8 @@ def pair_tiling(weight_format: str, columns: int, is_down: bool, is_lone: bool, 
     if not is_lone:
         return Tiling(4 if is_down else 8, depth)
     if is_down:
-        return Tiling(2 if columns <= 512 else 4, depth)
-    return Tiling(4, 2048, warps=8) if columns == 2048 else Tiling(2, depth)
+        return Tiling(2 if columns <= 512 else 4, depth, prefetch=1024)
+    return Tiling(4, depth, warps=8) if columns <= 2048 else Tiling(2, depth)
 
 
 def tile_tokens(pairs: int, experts: int) -> int:
@@ -33,17 +33,17 @@ def grouped_tiling(
     weight_format: str, tokens: int, rows: int, columns: int, value_bytes: int, hardware: Hardware
 ) -> Tiling:
     depth = min(power_of_two(columns, 32), 128 // value_bytes)
+    is_tuned = hardware.is_hopper and value_bytes <= 2
     if weight_format == "mxfp4" and tokens < 16:
-        # A lone pair has too few rows to fill the GPU, so they are cut into segments.
-        return Tiling(64, 128 if hardware.capability else 64, stages=3, splits=4)
+        # A lone pair with few rows cannot fill the GPU, so they are cut into segments.
+        depth = 256 if hardware.capability else 64
+        return Tiling(64, depth, stages=3) if rows >= 4096 else Tiling(64, depth, stages=2, splits=4)
+    if not is_tuned:
+        return Tiling(64, max(depth, 64) if weight_format == "mxfp4" else depth, stages=3)
     if weight_format == "mxfp4":
-        return Tiling(
-            128 if tokens >= 64 and hardware.is_hopper else 64,
-            max(depth, 64) * (2 if hardware.is_hopper else 1),
-            stages=3,
-        )
-    if not hardware.is_hopper or value_bytes > 2:
-        return Tiling(64, depth, stages=3)
+        return Tiling(256, 128, warps=8, stages=3) if tokens >= 64 else Tiling(128, 256, warps=8, stages=3)
     if tokens >= 128:
         return Tiling(256, depth, warps=8, stages=3)
+    if tokens == 32 and weight_format == "dense":
+        return Tiling(256, 2 * depth, stages=3)
     return Tiling(128 if tokens >= 64 else 64, 2 * depth, stages=3)

@@ -154,6 +154,8 @@ def project_triton(
     weight_format = format_of(first)
     if tokens == 1:
         block_tokens, tiling = 1, vector_tiling(sum(sizes), columns, first.data.element_size(), hardware(device))
+        if activation is not None:
+            tiling = tiling._replace(rows=max(tiling.rows, 2))  # a gate row and its up row
     else:
         x, norm = x if norm is None else rms_norm_triton(x, norm), None
         block_tokens = power_of_two(tokens, 16)

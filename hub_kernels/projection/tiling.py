@@ -16,8 +16,8 @@ def vector_tiling(rows: int, columns: int, weight_bytes: int, hardware: Hardware
     if rows < hardware.processors * 2:
         return Tiling(1, min(whole, 8192), warps=8)  # Too few programs to hide latency, so each loads all at once.
     depth = min(whole, 2048 // weight_bytes)
-    if rows < 16384:
-        return Tiling(2 if columns <= depth or weight_bytes == 1 else 1, depth)
+    if rows <= 4096:
+        return Tiling(2 if columns <= depth or weight_bytes == 1 else 1, depth, prefetch=8192)
     return Tiling(4, whole if whole == columns <= 4096 else depth)
 
 

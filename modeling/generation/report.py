@@ -12,7 +12,7 @@ PROMPT_TOKENS = 80  # More than the few-token kernels take, so that the prompt r
 
 def kernel_report(model: Any) -> dict[str, str]:
     config, weight = model.text_stack.config, next(model.parameters())
-    length = max(1, min(PROMPT_TOKENS, config.max_position_weight - 2))
+    length = max(1, min(PROMPT_TOKENS, config.max_position_embeddings - 2))
     prompt = torch.zeros(1, length, dtype=torch.long, device="cpu" if weight.is_meta else weight.device)
     can_generate = model.lm_head is not None and getattr(config, "is_causal", True)
     with torch.no_grad(), recorded_choices() as choices:

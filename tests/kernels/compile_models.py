@@ -1,4 +1,4 @@
-"""`python -m tests.kernels.compile_models CAPABILITY [PRESET ...]`: compiles what full-size models launch.
+"""`python -m tests.kernels.compile_models CAPABILITY [PRESET[+fp8] ...]`: compiles what full-size models launch.
 
 Prints each kernel's shared memory, and fails if one needs more than that GPU has.
 """
@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-import fleetlm
+from benchmarks.models import build_ours
 from benchmarks.presets import PRESETS
 from fleetlm.hub_kernels.sampling.op import choose_tokens, commit_tokens
 from fleetlm.hub_kernels.sampling.state import SamplingPlan
@@ -20,10 +20,8 @@ LAYERS = 5  # enough for every kind of layer
 
 
 def run_calls(preset, calls):
-    config = PRESETS[preset]()
-    config = type(config).from_dict(config.to_dict(), num_hidden_layers=LAYERS)
-    with torch.device("meta"):
-        model = getattr(fleetlm, config.architectures[0])(config).to(torch.bfloat16).eval()
+    model = build_ours(preset.removesuffix("+fp8"), "meta", fp8=preset.endswith("+fp8"), num_hidden_layers=LAYERS)
+    config = model.config
     for rows, prompt, step in calls:
         limit = config.get_text_config().max_position_embeddings
         ids = torch.zeros(rows, min(prompt, limit - step), dtype=torch.long, device="meta")
