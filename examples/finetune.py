@@ -110,9 +110,10 @@ def save_results(trainer: SFTTrainer, options: argparse.Namespace) -> None:
     model = trainer.model
     model.save_pretrained(options.output / "adapter")  # First, since merging may run out of memory.
     plot_losses(trainer.state.log_history, options.output / "loss.png")
-    if options.expert_rank != 0 and model.config.packed_weights and hasattr(model, "unpack_experts"):
-        print("Unpacking the experts on the CPU, to merge their adapters.")
-        model.cpu().unpack_experts()
+    packing = model.config.packing
+    if packing.fp8_block or (packing.has_mxfp4 and options.expert_rank != 0):
+        print("Unpacking the weights on the CPU, to merge their adapters.")
+        model.cpu().dequantize()
     model.merge_and_unload(safe_merge=True).save_pretrained(options.output)
     trainer.processing_class.save_pretrained(options.output)
 

@@ -5,8 +5,9 @@ from ..backend import needs_gradient, use_triton
 from ..dtypes import product_dtype
 from ..norm.op import rms_norm
 from ..operands import Activation, ExpertWeights, Norm, SharedExpert
-from ..projection.op import format_obstacle, project_gated, project_onto
+from ..projection.op import project_gated, project_onto
 from ..projection.reference import add_scaled
+from ..unpack.op import format_obstacle
 from .reference import routed_experts_reference
 
 

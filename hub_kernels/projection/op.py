@@ -7,17 +7,11 @@ from ..activation.op import activate
 from ..backend import needs_gradient, use_triton
 from ..norm.op import rms_norm
 from ..operands import Activation, Norm, Weight
+from ..unpack.op import format_obstacle, unpack
 from .reference import add_scaled, linear_reference
 
 MAX_ROWS = 64  # With more tokens a product is no longer bound by bytes, and cuBLAS wins.
 MAX_WEIGHTS = 4
-
-
-def format_obstacle(weight: Weight) -> str | None:
-    """Why the product kernels cannot read this weight, or None."""
-    if weight.block is not None and weight.block[1] not in (16, 32, 64, 128):
-        return "FP8 blocks must be 16, 32, 64 or 128 columns wide"
-    return None
 
 
 def _use_kernel(x: Tensor, weights: Sequence[Weight], *operands: object) -> bool:
@@ -73,8 +67,9 @@ def project_onto(residual: Tensor | None, x: Tensor, weight: Weight, scale: floa
 
         dtype = x.dtype if residual is None else residual.dtype
         return project_triton(x, (weight,), None, dtype=dtype, residual=residual, scale=scale)
-    is_bare = weight.bias is None and weight.scales is None and not torch.is_autocast_enabled(x.device.type)
-    if x.is_cuda and is_bare and residual is not None:
-        summed = torch.addmm(residual.flatten(0, -2), x.flatten(0, -2), weight.data.T, alpha=scale)
+    is_bare = weight.bias is None and not torch.is_autocast_enabled(x.device.type)
+    # Autograd would keep an unpacked matrix until the backward pass.
+    if x.is_cuda and is_bare and residual is not None and (weight.scales is None or not needs_gradient(x)):
+        summed = torch.addmm(residual.flatten(0, -2), x.flatten(0, -2), unpack(weight, x).T, alpha=scale)
         return summed.view(residual.shape)
     return add_scaled(residual, linear_reference(x, weight), scale)

@@ -94,6 +94,14 @@ class Fp8Linear(Fp8Holder, Projection, nn.Linear):
     def operand(self) -> Weight:
         return self.stored_weight("weight", self.bias)
 
+    @property
+    def W_q(self) -> Tensor:
+        """Where a module has this, PEFT asks it to `dequantize` rather than take its numbers for its values."""
+        return self.weight
+
+    def dequantize(self) -> Tensor:
+        return dequantize(self.operand(), torch.float32)
+
     def unpack_fp8(self, dtype: torch.dtype) -> None:
         super().unpack_fp8(dtype)
         self.__class__ = nn.Linear  # type: ignore[assignment]

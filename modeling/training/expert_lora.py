@@ -18,6 +18,10 @@ if is_peft_available():
 
 MATRICES = ("gate_up", "down")
 MERGED_VALUES = 1 << 26  # An update is formed this many weights at a time.
+MERGE_REFUSAL = (
+    "An adapter cannot be merged into packed weights, whose rounding would lose it. Call `model.dequantize()` first "
+    "(for MXFP4 alone, `unpack_experts()` will do), or keep the adapter unmerged."
+)
 
 
 def check_expert_options(config: "LoraConfig") -> None:
@@ -119,10 +123,7 @@ class ExpertLora(nn.Module, LoraLayer):
             if adapter not in self.lora_A:
                 continue
             if self._weights()["down"].scales is not None:
-                raise ValueError(
-                    "An adapter cannot be merged into packed experts, whose rounding would lose it. "
-                    "Call `model.unpack_experts()` first, or keep the adapter unmerged."
-                )
+                raise ValueError(MERGE_REFUSAL)
             factors = (*self.lora_A[adapter].values(), *self.lora_B[adapter].values())
             if safe_merge and not all(factor.isfinite().all() for factor in factors):
                 raise ValueError(f"The adapter {adapter!r} holds values that are not finite, so it was not merged.")

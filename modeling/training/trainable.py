@@ -16,7 +16,7 @@ from ..layers.experts import Router
 from ..layers.pretrained import FleetPreTrainedModel
 from .balancing import balancing_loss
 
-STORED_EXPERT = re.compile(r"(?P<stack>.*\.experts)\.(?P<expert>\d+)\.(?P<matrix>\w+)\.weight")
+STORED_EXPERT = re.compile(r"(?P<stack>.*\.experts)\.(?P<expert>\d+)\.(?P<matrix>\w+)\.weight(?P<suffix>_scale_inv)?")
 TRAINER_CHECKPOINT = re.compile(r"(tmp-)?checkpoint-\d+")
 
 
@@ -97,7 +97,7 @@ class Trainable(FleetPreTrainedModel):
         if match is None or match["matrix"] not in matrices:
             return None
         index, expert = matrices.index(match["matrix"]), int(match["expert"])
-        stacked = f"{match['stack']}.{'down_proj' if index == 2 else 'gate_up_proj'}"
+        stacked = f"{match['stack']}.{'down_proj' if index == 2 else 'gate_up_proj'}{match['suffix'] or ''}"
         if stacked not in own or own[stacked].is_meta or expert >= len(own[stacked]):
             return None
         return stacked, own[stacked][expert] if index == 2 else own[stacked][expert].chunk(2)[index]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..configuration.export import missing_code
-from ..conversion_scripts.blueprint import IGNORED
+from ..conversion_scripts.blueprint import IGNORED, Blueprint
 from ..conversion_scripts.checkpoint import Checkpoint, recognise
 from ..conversion_scripts.companions import Files, has_chat_template, has_tokenizer, read_companions
 from ..conversion_scripts.layouts.llama import LLAMA
@@ -100,5 +100,7 @@ def run(arguments: argparse.Namespace) -> int:
     rows["Faults"] = f"{len(faults):,}" if faults else "none"
     print("\n".join([*(f"{label:<12}{value}" for label, value in rows.items()), *(f"  {fault}" for fault in faults)]))
     if devices:
-        print("", *describe_placement(checkpoint.blueprint.model.to(dtype), devices), sep="\n")
+        # The blueprint's own model sets FP8 aside.
+        model = Blueprint(type(checkpoint.blueprint.model), checkpoint.config).model
+        print("", *describe_placement(model.to(dtype), devices), sep="\n")
     return 1 if faults else 0

@@ -1,0 +1,1 @@
+"""Packed weights as an ordinary matrix, for the products that go to cuBLAS."""
