@@ -15,13 +15,14 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import tokenizers
 import torch
 import transformers
 
 from benchmarks.byte_limit import BANDWIDTH, step_bytes
 from benchmarks.models import build_ours, build_stock, random_prompt
 from benchmarks.presets import PRESETS
-from benchmarks.timing import decode_rate, generate, kernel_times, prefill_rate, seconds
+from benchmarks.timing import decode_rate, extra_seconds, generate, kernel_times, prefill_rate, seconds
 from fleetlm.modeling.generation.drafters import DraftWidth
 from fleetlm.modeling.generation.loop import HEAD_DRAFTS
 
@@ -30,19 +31,25 @@ SAMPLING = {"do_sample": True, "temperature": 0.8, "top_k": 50, "top_p": 0.95}
 Row = tuple[str, float, str]  # what, value, unit
 
 
-class Discarding:
-    """A streamer that does what any must: take each token on the host."""
+def streaming_rate(model: Any, prompt: torch.Tensor, tokens: int) -> float:
+    """Through `pipeline` and `TextIteratorStreamer`, with a tokenizer that has one made-up word for each id."""
+    words = {f"w{index}": index for index in range(model.config.get_text_config().vocab_size)}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="w0")
+    pipe = transformers.pipeline("text-generation", model=model, tokenizer=tokenizer, device=model.device)
+    text = tokenizer.decode(prompt[0])
 
-    def put(self, value: torch.Tensor) -> None:
-        value.tolist()
+    def run(count: int) -> None:
+        streamer = transformers.TextIteratorStreamer(tokenizer, skip_prompt=True)
+        pipe(text, max_new_tokens=count, min_new_tokens=count, do_sample=False, streamer=streamer)
 
-    def end(self) -> None:
-        pass
+    return tokens / extra_seconds(run, tokens)
 
 
 def decoding(model: Any, name: str, prompt: torch.Tensor, tokens: int, **options: Any) -> Iterator[Row]:
     is_ours = hasattr(model, "kernel_report")
-    rate = decode_rate(model, prompt, tokens, repeats=3 if is_ours else 1, **options)
+    rate = decode_rate(model, prompt, tokens, **options)
     yield name, rate, "tokens/s"
     if is_ours:
         moved, experts = step_bytes(model, generate(model, prompt, 16), prompt.shape[1] + tokens // 2)
@@ -71,12 +78,17 @@ def measure(model: Any, side: str, measures: list[str], tokens: int) -> Iterator
     limit, prompt = model.config.get_text_config().max_position_embeddings, random_prompt(model, 1, 512)
     torch.cuda.reset_peak_memory_stats()
     if "batch1" in measures:
-        first, later = (seconds(lambda: generate(model, prompt, tokens + 1, **options)) for _ in range(2))
+        # Stock Transformers compiles or plans for each length, so its warm-up has the full one.
+        count = 8 if side == "ours" else tokens + 1
+        first, later = (seconds(lambda: generate(model, prompt, count, **options)) for _ in range(2))
         yield "first call, extra", first - later, "s"
         yield from decoding(model, "batch 1", prompt, tokens, **options)
         yield "batch 1, peak memory", torch.cuda.max_memory_allocated() / 2**30, "GiB"
     if "batch32" in measures:
-        yield from decoding(model, "batch 32", random_prompt(model, 32, 128), tokens // 2, **options)
+        batch = random_prompt(model, 32, 128)
+        if side != "ours":
+            generate(model, batch, tokens // 2 + 1, **options)
+        yield from decoding(model, "batch 32", batch, tokens // 2, **options)
     if "prefill" in measures and side != "compiled":
         yield "prefill", prefill_rate(model, random_prompt(model, 1, 4096)), "tokens/s"
     if "sweep" in measures and side != "compiled":
@@ -84,24 +96,24 @@ def measure(model: Any, side: str, measures: list[str], tokens: int) -> Iterator
     if side != "ours":
         return
     if "sampling" in measures:
-        yield "sampling", decode_rate(model, prompt, tokens, 1, **SAMPLING), "tokens/s"
+        yield "sampling", decode_rate(model, prompt, tokens, **SAMPLING), "tokens/s"
     if "streaming" in measures:
-        yield "streaming", decode_rate(model, prompt, tokens, 1, streamer=Discarding()), "tokens/s"
+        yield "streaming", streaming_rate(model, prompt, tokens), "tokens/s"
     if "long" in measures:
         long_prompt = random_prompt(model, 1, min(limit, 32768) - 70)
-        generate(model, long_prompt, 3)
         clock = StepClock()
-        generate(model, long_prompt, 65, streamer=clock)
+        generate(model, long_prompt, 33, streamer=clock)
         yield f"step after {long_prompt.shape[1]} tokens", clock.median_step() * 1e3, "ms"
+        yield f"step after {long_prompt.shape[1]} tokens, peak", torch.cuda.max_memory_allocated() / 2**30, "GiB"
     if "drafts" in measures:
-        yield "prompt lookup", decode_rate(model, prompt, tokens, 1, prompt_lookup_num_tokens=4, **SAMPLING), "tokens/s"
+        yield "prompt lookup", decode_rate(model, prompt, tokens, prompt_lookup_num_tokens=4, **SAMPLING), "tokens/s"
         if getattr(model, "draft_block", None) is not None:
             with mock.patch.object(DraftWidth, "next", lambda self: HEAD_DRAFTS):
-                yield f"round of {HEAD_DRAFTS} drafts", 1e3 / decode_rate(model, prompt, 64, 1, use_mtp=True), "ms"
-            yield "draft head, none accepted", decode_rate(model, prompt, tokens, 1, use_mtp=True), "tokens/s"
+                yield f"round of {HEAD_DRAFTS} drafts", 1e3 / decode_rate(model, prompt, 64, use_mtp=True), "ms"
+            yield "draft head, none accepted", decode_rate(model, prompt, tokens, use_mtp=True), "tokens/s"
 
 
-class StepClock(Discarding):
+class StepClock:
     """After a long prompt the prefill's own spread would drown the steps, so they are timed as they arrive."""
 
     def __init__(self) -> None:
@@ -109,6 +121,9 @@ class StepClock(Discarding):
 
     def put(self, value: torch.Tensor) -> None:
         self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
 
     def median_step(self) -> float:
         return torch.tensor(self.times, dtype=torch.float64)[2:].diff().median().item()
@@ -139,7 +154,7 @@ def main() -> None:
         "--sides", nargs="+", choices=("ours", "default", "compiled"), default=["ours", "default", "compiled"]
     )
     parser.add_argument("--measures", nargs="+", choices=MEASURES, default=list(MEASURES[:3]))
-    parser.add_argument("--tokens", type=int, default=256, help="new tokens at batch 1; batch 32 takes half")
+    parser.add_argument("--tokens", type=int, default=128, help="new tokens at batch 1; batch 32 takes half")
     parser.add_argument("--fp8", action="store_true", help="give our model FP8 weights")
     parser.add_argument("--profile", action="store_true", help="also print our time by kernel")
     parser.add_argument("--out", type=Path)

@@ -25,13 +25,22 @@ def generate(model: Any, prompt: torch.Tensor, tokens: int, **options: Any) -> t
     return model.generate(prompt, max_new_tokens=tokens, pad_token_id=0, **options)
 
 
-def decode_rate(model: Any, prompt: torch.Tensor, tokens: int, repeats: int = 3, **options: Any) -> float:
-    """Tokens per second of `generate`, less the time that the same call takes for its first token."""
-    produced = generate(model, prompt, tokens + 1, **options).shape[1] - prompt.shape[1] - 1
-    generate(model, prompt, 1, **options)  # A prompt's graph is captured on its second call.
-    whole = seconds(lambda: generate(model, prompt, tokens + 1, **options), repeats)
-    first = seconds(lambda: generate(model, prompt, 1, **options), repeats)
-    return len(prompt) * produced / (whole - first)
+def extra_seconds(run: Callable[[int], Any], tokens: int) -> float:
+    """What `tokens` further tokens add to a call that makes one. Short runs are repeated for a median."""
+    seconds(lambda: run(3), 2)  # compiles and captures
+    first = seconds(lambda: run(1), 3)
+    whole = seconds(lambda: run(tokens + 1))
+    return (whole if whole > 1 else seconds(lambda: run(tokens + 1), 1 if whole > 0.5 else 3)) - first
+
+
+def decode_rate(model: Any, prompt: torch.Tensor, tokens: int, **options: Any) -> float:
+    """Tokens per second of `generate`, without its prompt."""
+
+    def run(count: int) -> None:
+        if generate(model, prompt, count, **options).shape[1] != prompt.shape[1] + count:
+            raise RuntimeError("The random model drew its stop token; use another prompt.")
+
+    return len(prompt) * tokens / extra_seconds(run, tokens)
 
 
 def prefill_rate(model: Any, prompt: torch.Tensor, repeats: int = 5, warm_ups: int = 2) -> float:

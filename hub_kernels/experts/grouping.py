@@ -9,6 +9,7 @@ from ..launch import await_inputs, launch, power_of_two, tl, triton
 from .tiling import tile_tokens
 
 BLOCK = 1024
+MAX_SCANNED = 1 << 23  # experts times pairs; past this a sort beats each expert scanning all pairs
 
 
 class Groups(NamedTuple):
@@ -34,6 +35,7 @@ def _count(ids: tl.tensor, counts: tl.tensor, pair_count: int, BLOCK: tl.constex
 def _place(
     ids: tl.tensor,
     counts: tl.tensor,
+    bounds: tl.tensor,
     places: tl.tensor,
     tile_experts: tl.tensor,
     used: tl.tensor,
@@ -58,10 +60,17 @@ def _place(
         tl.store(tile_experts + first_tile + start + lanes, expert, start + lanes < tiles)
     places += first_tile * tile_size
     tl.store(places + count + lanes, -1, count + lanes < tiles * tile_size)
-    for start in range(0, pair_count, BLOCK):
-        is_mine = (tl.load(ids + start + lanes, start + lanes < pair_count, -1) == expert).to(tl.int32)
-        tl.store(places + tl.cumsum(is_mine, 0) - 1, start + lanes, is_mine == 1)
-        places += tl.sum(is_mine)
+    if bounds is not None:
+        mine = ids + tl.load(bounds + expert)  # `ids` is then the order that sorts the pairs.
+        for start in range(0, count, BLOCK):
+            tl.store(
+                places + start + lanes, tl.load(mine + start + lanes, start + lanes < count), start + lanes < count
+            )
+    else:
+        for start in range(0, pair_count, BLOCK):
+            is_mine = (tl.load(ids + start + lanes, start + lanes < pair_count, -1) == expert).to(tl.int32)
+            tl.store(places + tl.cumsum(is_mine, 0) - 1, start + lanes, is_mine == 1)
+            places += tl.sum(is_mine)
 
 
 def group_pairs(ids: Tensor, experts: int) -> Groups:
@@ -72,7 +81,15 @@ def group_pairs(ids: Tensor, experts: int) -> Groups:
     places, tile_experts, used, counts = (
         torch.empty(shape, dtype=torch.int32, device=device) for shape in ((tiles, size), (tiles,), (1,), (experts,))
     )
-    launch(_count, (experts,), device, ids, counts, pairs, BLOCK)
-    arguments = (ids, counts, places, tile_experts, used, pairs, size, experts, power_of_two(experts), BLOCK)
+    bounds = None
+    if experts * pairs <= MAX_SCANNED:
+        launch(_count, (experts,), device, ids, counts, pairs, BLOCK)
+    else:
+        in_order, ids = ids.flatten().int().sort(stable=True)
+        bounds = torch.searchsorted(
+            in_order, torch.arange(experts + 1, dtype=torch.int32, device=device), out_int32=True
+        )
+        counts = bounds.diff()
+    arguments = (ids, counts, bounds, places, tile_experts, used, pairs, size, experts, power_of_two(experts), BLOCK)
     launch(_place, (experts,), device, *arguments)
     return Groups(places, tile_experts, used, pairs)

@@ -5,6 +5,7 @@ import functools
 from ..launch import Hardware, ceil_div, power_of_two
 from ..products import Tiling
 
+RESIDENT_BYTES = 16 << 20  # A matrix this small waits whole in registers for its input.
 MIN_SPAN = 1024  # columns; splitting further saves less than the second kernel costs
 
 
@@ -16,9 +17,12 @@ def vector_tiling(rows: int, columns: int, weight_bytes: int, hardware: Hardware
     if rows < hardware.processors * 2:
         return Tiling(1, min(whole, 8192), warps=8)  # Too few programs to hide latency, so each loads all at once.
     depth = min(whole, 2048 // weight_bytes)
-    if rows <= 4096:
-        return Tiling(2 if columns <= depth or weight_bytes == 1 else 1, depth, prefetch=8192)
-    return Tiling(4, whole if whole == columns <= 4096 else depth)
+    if rows > 4096:
+        return Tiling(4, whole if whole == columns <= 4096 else depth)
+    if whole == columns <= 4096 and rows * columns * weight_bytes <= RESIDENT_BYTES:
+        block = min(power_of_two(ceil_div(rows, 4 * hardware.processors)), 16384 // whole)
+        return Tiling(max(block, 4 // weight_bytes), whole)
+    return Tiling(1, min(whole, 1024 if weight_bytes > 1 else 4096), prefetch=8192)
 
 
 @functools.cache
@@ -29,7 +33,8 @@ def tile_tiling(tokens: int, rows: int, columns: int, value_bytes: int, may_spli
         splits *= 2
     while block > 16 and 4 * splits * ceil_div(rows, block) <= processors:
         block //= 2
-    resident = min(ceil_div(splits * ceil_div(rows, block), processors), 6)
+    resident = ceil_div(splits * ceil_div(rows, block), processors)
+    resident = resident if resident <= 6 else 2  # With many waves the last one matters little.
     stage_columns = (hardware.shared_bytes // resident - 1024) // ((block + tokens) * value_bytes)
     depth = min(power_of_two(columns, 16), 512 // value_bytes, power_of_two(max(stage_columns // 3 + 1, 64)) // 2)
     stages = max(2, min(4, stage_columns // depth))

@@ -69,6 +69,18 @@ def test_routing(check, randn, routing):
     check(route, logits, routing, randn(37).float() if routing.sigmoid else None)
 
 
+@pytest.mark.parametrize("most_scanned", [0, 1 << 20])
+def test_grouping_puts_each_pair_in_a_tile_of_its_expert(kernel_device, monkeypatch, most_scanned):
+    from fleetlm.hub_kernels.experts import grouping
+
+    monkeypatch.setattr(grouping, "MAX_SCANNED", most_scanned)
+    ids = torch.randint(7, (700, 2), generator=torch.Generator().manual_seed(0)).clamp(max=4) * 2
+    groups = grouping.group_pairs(ids.to(kernel_device), 10)
+    pairs, experts = groups.pairs[: int(groups.used)].cpu(), groups.experts[: int(groups.used)].cpu()
+    assert torch.equal(pairs[pairs >= 0].long(), ids.flatten().argsort(stable=True))
+    assert torch.equal(ids.flatten()[pairs[pairs >= 0]], experts[:, None].expand_as(pairs)[pairs >= 0].long())
+
+
 @pytest.mark.parametrize("kind", ["dense", "transposed", "mxfp4", "fp8"])
 @pytest.mark.parametrize("tokens", [1, 21])
 def test_experts(check, randn, tokens, kind):
