@@ -31,3 +31,9 @@ def read_packing(quantization: Any) -> Packing:
     if not isinstance(skipped, list | tuple) or not all(isinstance(name, str) for name in skipped):
         raise ValueError(f"`modules_to_not_convert` is {skipped!r}; it must list names of modules.")
     return Packing((block[0], block[1]), quantization.get("expert_dtype") == "mxfp4")
+
+
+def fp8_section(config: Any) -> Any:
+    """The config, or its text config, if that has FP8 settings; else None."""
+    sections = (config, config.get_text_config()) if hasattr(config, "packing") else ()
+    return next((section for section in sections if section.packing.fp8_block), None)

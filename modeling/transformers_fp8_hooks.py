@@ -11,8 +11,9 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from ..configuration.packing import fp8_section
 from .layers.fp8 import SCALE_SUFFIX, is_fp8
-from .layers.fp8_layout import declare_configured, declare_stored, fp8_section
+from .layers.fp8_layout import declare_configured, declare_stored
 from .layers.plain import check_unpackable
 from .layers.strict_loading import stored_tensors
 
@@ -35,10 +36,16 @@ def _packed_from_the_start(construct: Callable[..., None]) -> Callable[..., None
         finally:
             _is_building.reset(token)
         declare_configured(self)
+        _check_experts_kernel(self)
         if device.type != "meta":
             _fill(self.to_empty(device=device))
 
     return build
+
+
+def _check_experts_kernel(model: Any) -> None:
+    """Again, since the experts were not packed yet when the constructor asked."""
+    model.get_correct_experts_implementation(model.config.get_text_config()._experts_implementation)
 
 
 def _fill(model: Any) -> None:
@@ -107,6 +114,7 @@ class Fp8Hooks(PreTrainedModel):
                 return name if renamed not in own else renamed
 
             declare_stored(model, state_dict or stored_tensors(checkpoint_files or []), parameter_of)
+            _check_experts_kernel(model)
         return super()._load_pretrained_model(model, state_dict, checkpoint_files, load_config, **kwargs)
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:

@@ -31,6 +31,10 @@ class Fp8Holder(nn.Module):
         data = getattr(self, name)
         if self.fp8_block is None:
             return Weight(data, bias)
+        if "parametrizations" in self._modules:
+            raise ValueError(
+                "FP8 weights cannot be parametrised, as PEFT's `target_parameters` does. Use `model.lora_config()`."
+            )
         return Weight(data.view(torch.uint8), bias, getattr(self, name + SCALE_SUFFIX), self.fp8_block)
 
     def scale_shape(self, name: str, block: tuple[int, int]) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...configuration.packing import fp8_section
 from .fp8 import FP8, SCALE_SUFFIX, can_be_fp8, declare_fp8, is_fp8, scale_grid
 from .strict_loading import STORED_EXPERT, check_shapes, listed
 
@@ -14,12 +15,6 @@ from .strict_loading import STORED_EXPERT, check_shapes, listed
 NEVER_FP8 = re.compile(
     r"(^|\.)(lm_head|score|shared_expert_gate|in_proj_a|in_proj_b|kv_b_proj|visual|vision_tower|multi_modal_projector)\b"
 )
-
-
-def fp8_section(config: Any) -> Any:
-    """The config, or its text config, if that has FP8 settings; else None."""
-    sections = (config, config.get_text_config()) if hasattr(config, "packing") else ()
-    return next((section for section in sections if section.packing.fp8_block), None)
 
 
 def _spellings(model: Any, path: str) -> Iterator[str]:

@@ -18,7 +18,9 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file
 
+from ...configuration.packing import fp8_section
 from ...configuration.validation import read_config_file
+from .fp8 import SCALE_SUFFIX
 
 Source = str | os.PathLike[str] | None
 
@@ -169,4 +171,6 @@ def _not_in_stored_model(names: set[str], model: PreTrainedModel, config_file: P
         whole = type(model)(type(model.config).from_json_file(config_file))
     prefix = f"{model.base_model_prefix}."
     expected = {name.removeprefix(prefix) for name in whole.state_dict()}
+    if fp8_section(whole.config):  # Any matrix may have scales, whatever the config's skip list says.
+        expected |= {name + SCALE_SUFFIX for name in expected}
     return {name for name in names if name.removeprefix(prefix) not in expected}

@@ -63,6 +63,12 @@ def test_pefts_own_config_works_and_cannot_lose_an_update(options, safe_merge, f
     assert_close(model.merge_and_unload(safe_merge=safe_merge)(IDS).logits, expected, 1e-3)
 
 
+def test_target_parameters_are_refused_rather_than_left_untrained(folders):
+    config = LoraConfig(target_modules=["q_proj"], target_parameters=["experts.down_proj"])
+    with pytest.raises(ValueError, match="lora_config"):
+        adapted(folders("minicpm-moe")[0], lambda _: config)(IDS)
+
+
 def test_transformers_loads_an_adapter_onto_packed_weights(folders, tmp_path):
     packed, _ = folders("minicpm-dense")
     tuned = trained(packed, lambda model: model.lora_config())

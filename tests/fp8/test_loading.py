@@ -72,6 +72,18 @@ def test_the_scales_decide_and_not_the_skip_list(tmp_path):
     assert all(p.requires_grad == (p.dtype == torch.float32) for p in model.parameters())
 
 
+def test_layers_can_be_cut_off_whatever_the_skip_list_says(tmp_path):
+    packed = write_fp8("minicpm-dense", tmp_path / "fp8", modules_to_not_convert=["mlp"])
+    options = {"num_hidden_layers": 1, "dtype": torch.float32}
+    folders = packed, write_decoded("minicpm-dense", packed, tmp_path / "wide")
+    assert_close(*(fleetlm.MiniCPMForCausalLM.from_pretrained(folder, **options)(IDS).logits for folder in folders))
+
+
+def test_other_experts_implementations_are_refused(folders):
+    with pytest.raises(ValueError, match="fp8 weights"):
+        fleetlm.MiniCPMForCausalLM.from_pretrained(folders("minicpm-moe")[0], experts_implementation="grouped_mm")
+
+
 def test_stacked_draft_experts_stay_stacked(tmp_path):
     """Their blocks hold both gate and up rows."""
     packed, stack = write_fp8("mobius-mtp", tmp_path / "fp8"), "mtp.layers.0.mlp.experts."
