@@ -130,11 +130,19 @@ class StepClock:
 
 
 def print_profiles(model: Any) -> None:
-    for rows, length, tokens in ((1, 80, 101), (32, 3, 21), (1, 4096 - 1, 1)):
+    for rows, length, tokens in ((1, 2, 21), (32, 1, 6), (1, 4096 - 1, 1)):
         prompt = random_prompt(model, rows, length)
         generate(model, prompt, tokens)
         print(f"{rows} x {length} + {tokens} tokens")
         print(kernel_times(lambda prompt=prompt, tokens=tokens: generate(model, prompt, tokens), most=10))
+
+
+def print_round_profile(model: Any) -> None:
+    prompt = random_prompt(model, 1, 2)
+    with mock.patch.object(DraftWidth, "next", lambda self: HEAD_DRAFTS):
+        generate(model, prompt, 4, use_mtp=True)
+        print(f"20 rounds of {HEAD_DRAFTS} drafts")
+        print(kernel_times(lambda: generate(model, prompt, 21, use_mtp=True)))
 
 
 def record(path: Path | None, preset: str, side: str, row: Row) -> None:
@@ -173,6 +181,8 @@ def main() -> None:
                 record(arguments.out, preset + "+fp8" * (arguments.fp8 and side == "ours"), side, row)
             if arguments.profile and side == "ours":
                 print_profiles(model)
+                if getattr(model, "draft_block", None) is not None:
+                    print_round_profile(model)
             del model
             torch.compiler.reset()
             gc.collect()

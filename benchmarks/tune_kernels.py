@@ -22,7 +22,7 @@ import torch
 from benchmarks.models import build_ours, random_prompt
 from fleetlm.hub_kernels.attention import kernel as attention
 from fleetlm.hub_kernels.attention_step import kernel as attention_step
-from fleetlm.hub_kernels.experts import grouped_kernel, pair_kernel
+from fleetlm.hub_kernels.experts import grouped_kernel, grouping, pair_kernel
 from fleetlm.hub_kernels.launch import launch
 from fleetlm.hub_kernels.projection import kernel as projection
 
@@ -30,8 +30,8 @@ from fleetlm.hub_kernels.projection import kernel as projection
 RULES: dict[str, tuple[Any, list[dict[str, tuple[int, ...]]]]] = {
     "vector_tiling": (projection, [{"rows": (2, 1, 4, 8), "depth": (1024, 2048, 4096)}, {"warps": (1, 2, 4, 8)}, {"prefetch": (0, 8192, 32768)}]),
     "tile_tiling": (projection, [{"rows": (32, 64, 128), "splits": (1, 2, 4)}, {"depth": (64, 128, 256), "stages": (3, 5)}, {"prefetch": (0, 1024, 4096)}]),
-    "pair_tiling": (pair_kernel, [{"rows": (1, 2, 4, 8), "depth": (512, 1024, 2048)}, {"warps": (1, 2, 4, 8)}, {"prefetch": (0, 1024)}]),
-    "grouped_tiling": (grouped_kernel, [{"rows": (64, 128, 256), "warps": (4, 8)}, {"depth": (64, 128, 256), "stages": (2, 3, 5)}, {"splits": (1, 2, 4, 8), "prefetch": (0, 256, 2048)}]),
+    "pair_tiling": (pair_kernel, [{"rows": (1, 2, 4, 8, 16), "depth": (512, 1024, 2048)}, {"warps": (1, 2, 4, 8)}, {"prefetch": (0, 1024)}]),
+    "grouped_tiling": (grouped_kernel, [{"rows": (64, 128, 256), "warps": (4, 8)}, {"depth": (64, 128, 256), "stages": (2, 3, 4)}, {"splits": (1, 2, 4, 8), "prefetch": (0, 256, 2048)}]),
     "step_tiling": (attention_step, [{"keys": (32, 64, 128), "warps": (4, 8)}, {"splits": (1, 16, 32, 64)}, {"stages": (2, 3, 4)}]),
     "attention_tiling": (attention, [{"queries": (64, 128), "keys": (64, 128), "warps": (4, 8)}, {"stages": (2, 3, 4)}]),
 }  # fmt: skip
@@ -79,16 +79,23 @@ def captured(run: Callable[[], Any]) -> torch.cuda.CUDAGraph:
 
 
 def workload(preset: str, kind: str) -> Callable[[], float]:
-    """`kind` is "prefill", a batch size, or "<batch size>x<context>"."""
+    """`kind` is "prefill", "prefill<tokens in an expert tile>", a batch size, or "<batch size>x<context>"."""
     is_small = preset == "minicpm4-0.5b"
     overrides: dict[str, Any] = {
-        "num_hidden_layers": 12 if is_small else 2 if kind == "prefill" else 4,
+        "num_hidden_layers": 12 if is_small else 1 if kind.startswith("prefill") else 4,
         "vocab_size": 8192,
     }
     if preset.startswith("mobius"):
-        overrides |= {"num_hidden_layers": 4, "num_blocks": 1, "num_experts": 1280, "mtp_num_hidden_layers": 0}
+        overrides |= {
+            "num_hidden_layers": 4,
+            "num_blocks": 1,
+            "num_experts": 2560 if kind == "1" else 640,
+            "mtp_num_hidden_layers": 0,
+        }
     model = build_ours(preset.removesuffix("+fp8"), fp8=preset.endswith("+fp8"), **overrides)
-    if kind == "prefill":
+    if kind.startswith("prefill"):
+        if tile := kind.removeprefix("prefill"):
+            grouping.tile_tokens = lambda pairs, experts: int(tile)
         prompt = random_prompt(model, 1, 2048 if preset == "mobius" else 4096)
         return launches_timed(lambda: model(prompt, logits_to_keep=1, output_router_logits=True))
     rows, _, context = kind.partition("x")

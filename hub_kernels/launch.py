@@ -99,3 +99,10 @@ def ordered_bits(x: tl.tensor) -> tl.tensor:
     """Signed integers that sort as the float32 values `x` do."""
     bits = tl.where(x == 0, 0, x.to(tl.int32, bitcast=True))
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@triton.jit
+def admit_successor_early(PDL: tl.constexpr) -> None:
+    """For a brief kernel whose successor is always a projection, which reads only weights before its own wait."""
+    if PDL:
+        gdc_launch_dependents()

@@ -22,9 +22,6 @@ def attention(
     if not q.dtype == k.dtype == v.dtype == dtype:
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     trains = needs_gradient(q, k, v, sinks)
-    is_plain = ranges.causal_length is not None and sinks.logits is None and sinks.keys is None
-    if trains and is_plain and q.element_size() == 2 and q.shape[-1] == v.shape[-1]:
-        return attention_reference(q, k, v, ranges, scale, sinks, dropout)  # SDPA's flash kernels
     declined = None
     if dropout:
         declined = "the kernel has no dropout"

@@ -20,7 +20,7 @@ from ..attention.tiles import (
     load_channels,
     load_head,
 )
-from ..launch import Hardware, await_inputs, ceil_div, hardware, launch, power_of_two, tl, triton
+from ..launch import Hardware, admit_successor_early, await_inputs, ceil_div, hardware, launch, power_of_two, tl, triton
 from ..rotary.kernel import load_rotated, norm_operands, rotation_operands, with_contiguous_heads
 from .inputs import AttentionStep
 
@@ -205,6 +205,7 @@ def _merge_splits(
     splits = tl.arange(0, SPLITS)[:, None]
     is_used = splits <= tl.cdiv(length - first, share)
     places = (token * HEADS + head) * SPLITS + splits
+    admit_successor_early(PDL)
     await_inputs(PDL)
     log_sums = tl.load(statistics + places, is_used, NO_SCORE)
     results = tl.load(parts + places * DV + channels[None, :], is_used & (channels < DV)[None, :], 0.0)

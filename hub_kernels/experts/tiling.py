@@ -48,4 +48,4 @@ def grouped_tiling(
         return Tiling(256, depth, warps=8, stages=3)
     if tokens == 32 and weight_format == "dense":
         return Tiling(256, 2 * depth, stages=3)
-    return Tiling(128 if tokens >= 64 else 64, 2 * depth, stages=3)
+    return Tiling(128, 2 * depth, warps=4 if tokens >= 64 else 8, stages=3)

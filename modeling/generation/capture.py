@@ -1,5 +1,6 @@
 """CUDA graphs: whether a model can be captured, when a capture goes stale, and the capture itself."""
 
+import functools
 import gc
 import threading
 from collections.abc import Callable, Hashable
@@ -91,12 +92,18 @@ def waits_for_host(choices: dict[str, str]) -> str | None:
     return next((op for op in SYNCHRONISING_OPS if choices.get(op, "triton") != "triton"), None)
 
 
+@functools.cache
+def _capture_stream(device: torch.device, replay_stream: int) -> torch.cuda.Stream:
+    """Shared by all models, because cuBLAS keeps a workspace for each stream that it has ever seen."""
+    return torch.cuda.Stream(device)
+
+
 class GraphRecorder:
     """Captures graphs that share one memory pool, so they must all be replayed on one stream."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.stream = torch.cuda.Stream(device)
+        self.stream = _capture_stream(device, torch.cuda.current_stream(device).cuda_stream)
         self.memory_budget = IDLE_MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory
         self._first: torch.cuda.CUDAGraph | None = None  # Keeps the pool open while other graphs come and go.
 

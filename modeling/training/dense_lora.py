@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
 from ...hub_kernels.dtypes import product_dtype
 from ...hub_kernels.projection.reference import add_scaled
@@ -26,6 +27,45 @@ def _only_adapter(module: Any, x: Tensor) -> str | None:
     return name if all(is_plain(part, nn.Linear) and part.weight.device == x.device for part in parts) else None
 
 
+class AdaptedLinear(torch.autograd.Function):
+    """x W^T + b + scaling * (dropped A^T) B^T as one node: launching the parts takes longer than running them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        dropped: Tensor | None,
+        w: Tensor,
+        b: Tensor | None,
+        a: Tensor,
+        widen: Tensor,
+        scaling: float,
+    ) -> Tensor:
+        a, widen = a.to(x.dtype), widen.to(x.dtype)
+        thin = F.linear(x if dropped is None else dropped, a).view(-1, len(a))
+        out = F.linear(x, w.to(x.dtype), None if b is None else b.to(x.dtype))
+        out.view(len(thin), -1).addmm_(thin, widen.T, alpha=scaling)
+        ctx.save_for_backward(x, dropped, w, a, widen, thin)
+        ctx.scaling = scaling
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, dropped, w, a, widen, thin = ctx.saved_tensors
+        needs, rows = ctx.needs_input_grad, x.reshape(len(thin), -1)
+        gradient = gradient.reshape(len(thin), -1)
+        widen_grad = torch.addmm(widen, gradient.T, thin, beta=0, alpha=ctx.scaling) if needs[5] else None
+        thin_grad = torch.addmm(thin, gradient, widen, beta=0, alpha=ctx.scaling)
+        a_grad = thin_grad.T @ (rows if dropped is None else dropped.reshape(rows.shape)) if needs[4] else None
+        x_grad = gradient @ w.to(x.dtype) if needs[0] else None
+        if x_grad is not None:
+            x_grad = (x_grad.addmm_(thin_grad, a) if dropped is None else x_grad).view(x.shape)
+        dropped_grad = (thin_grad @ a).view(x.shape) if needs[1] else None
+        w_grad, b_grad = gradient.T @ rows if needs[2] else None, gradient.sum(0) if needs[3] else None
+        return x_grad, dropped_grad, w_grad, b_grad, a_grad, widen_grad, None
+
+
 def call_linear(module: Any, x: Tensor, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
     """residual + scale * module(x), for a module that is not plain.
 
@@ -34,11 +74,8 @@ def call_linear(module: Any, x: Tensor, residual: Tensor | None = None, scale: f
     name = _only_adapter(module, x)
     if name is None:
         return add_scaled(residual, module(x).to(x.device), scale)
-    dtype, base = product_dtype(x), module.base_layer
-    rows = x.reshape(-1, x.shape[-1]).to(dtype)
-    thin = F.linear(module.lora_dropout[name](rows), module.lora_A[name].weight.to(dtype)) * module.scaling[name]
-    widen = module.lora_B[name].weight.to(dtype)
-    out = F.linear(thin, widen) if base.bias is None else torch.addmm(base.bias.to(dtype), thin, widen.T)
-    # The large product comes last: a checkpoint's second run stops before its block's last product.
-    out.addmm_(rows, base.weight.to(dtype).T)
-    return add_scaled(residual, out.view(*x.shape[:-1], -1), scale)
+    base, dropout = module.base_layer, module.lora_dropout[name]
+    x = x.to(product_dtype(x))
+    dropped = None if type(dropout) is nn.Identity or not dropout.training else dropout(x)
+    factors = module.lora_A[name].weight, module.lora_B[name].weight, module.scaling[name]
+    return add_scaled(residual, AdaptedLinear.apply(x, dropped, base.weight, base.bias, *factors), scale)
