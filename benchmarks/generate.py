@@ -9,6 +9,7 @@ import argparse
 import csv
 import datetime
 import gc
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,17 +27,22 @@ from benchmarks.timing import decode_rate, extra_seconds, generate, kernel_times
 from fleetlm.modeling.generation.drafters import DraftWidth
 from fleetlm.modeling.generation.loop import HEAD_DRAFTS
 
-MEASURES = ("batch1", "batch32", "prefill", "sampling", "streaming", "long", "drafts", "sweep")
+MEASURES = ("batch1", "batch32", "prefill", "sampling", "streaming", "long", "drafts", "sweep", "plain")
 SAMPLING = {"do_sample": True, "temperature": 0.8, "top_k": 50, "top_p": 0.95}
 Row = tuple[str, float, str]  # what, value, unit
 
 
-def streaming_rate(model: Any, prompt: torch.Tensor, tokens: int) -> float:
-    """Through `pipeline` and `TextIteratorStreamer`, with a tokenizer that has one made-up word for each id."""
+def word_tokenizer(model: Any) -> Any:
+    """Has one made-up word for each id."""
     words = {f"w{index}": index for index in range(model.config.get_text_config().vocab_size)}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="w0")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="w0", eos_token="w2")
+
+
+def streaming_rate(model: Any, prompt: torch.Tensor, tokens: int) -> float:
+    """Through `pipeline` and `TextIteratorStreamer`."""
+    tokenizer = word_tokenizer(model)
     pipe = transformers.pipeline("text-generation", model=model, tokenizer=tokenizer, device=model.device)
     text = tokenizer.decode(prompt[0])
 
@@ -95,6 +101,12 @@ def measure(model: Any, side: str, measures: list[str], tokens: int) -> Iterator
         yield from sweep(model, limit)
     if side != "ours":
         return
+    if "plain" in measures:
+        with mock.patch.dict(os.environ, FLEETLM_KERNELS="torch"):
+            yield "prefill, plain path", prefill_rate(model, random_prompt(model, 1, 4096), 1, 1), "tokens/s"
+            clock = StepClock()
+            generate(model, prompt, 8, streamer=clock)
+            yield "batch 1, plain path", 1 / clock.median_step(), "tokens/s"
     if "sampling" in measures:
         yield "sampling", decode_rate(model, prompt, tokens, **SAMPLING), "tokens/s"
     if "streaming" in measures:

@@ -7,6 +7,7 @@ because compiling takes most of their time, and take turns at timing.
 """
 
 import fcntl
+import functools
 import itertools
 import multiprocessing
 import sys
@@ -28,13 +29,39 @@ from fleetlm.hub_kernels.projection import kernel as projection
 
 # For each rule: its module, and the groups of parameters that are varied together.
 RULES: dict[str, tuple[Any, list[dict[str, tuple[int, ...]]]]] = {
-    "vector_tiling": (projection, [{"rows": (2, 1, 4, 8), "depth": (1024, 2048, 4096)}, {"warps": (1, 2, 4, 8)}, {"prefetch": (0, 8192, 32768)}]),
-    "tile_tiling": (projection, [{"rows": (32, 64, 128), "splits": (1, 2, 4)}, {"depth": (64, 128, 256), "stages": (3, 5)}, {"prefetch": (0, 1024, 4096)}]),
-    "pair_tiling": (pair_kernel, [{"rows": (1, 2, 4, 8, 16), "depth": (512, 1024, 2048)}, {"warps": (1, 2, 4, 8)}, {"prefetch": (0, 1024)}]),
-    "grouped_tiling": (grouped_kernel, [{"rows": (64, 128, 256), "warps": (4, 8)}, {"depth": (64, 128, 256), "stages": (2, 3, 4)}, {"splits": (1, 2, 4, 8), "prefetch": (0, 256, 2048)}]),
-    "step_tiling": (attention_step, [{"keys": (32, 64, 128), "warps": (4, 8)}, {"splits": (1, 16, 32, 64)}, {"stages": (2, 3, 4)}]),
-    "attention_tiling": (attention, [{"queries": (64, 128), "keys": (64, 128), "warps": (4, 8)}, {"stages": (2, 3, 4)}]),
-}  # fmt: skip
+    "vector_tiling": (
+        projection,
+        [{"rows": (2, 1, 4, 8), "depth": (1024, 2048, 4096)}, {"warps": (1, 2, 4, 8)}, {"prefetch": (0, 8192, 32768)}],
+    ),
+    "tile_tiling": (
+        projection,
+        [
+            {"rows": (32, 64, 128), "splits": (1, 2, 4)},
+            {"depth": (64, 128, 256), "stages": (3, 5)},
+            {"prefetch": (0, 1024, 4096)},
+        ],
+    ),
+    "pair_tiling": (
+        pair_kernel,
+        [{"rows": (1, 2, 4, 8, 16), "depth": (512, 1024, 2048)}, {"warps": (1, 2, 4, 8)}, {"prefetch": (0, 1024)}],
+    ),
+    "grouped_tiling": (
+        grouped_kernel,
+        [
+            {"rows": (64, 128, 256), "warps": (4, 8)},
+            {"depth": (64, 128, 256), "stages": (2, 3, 4)},
+            {"splits": (1, 2, 4, 8), "prefetch": (0, 256, 2048)},
+        ],
+    ),
+    "step_tiling": (
+        attention_step,
+        [{"keys": (32, 64, 128), "warps": (4, 8)}, {"splits": (1, 16, 32, 64)}, {"stages": (2, 3, 4)}],
+    ),
+    "attention_tiling": (
+        attention,
+        [{"queries": (64, 128), "keys": (64, 128), "warps": (4, 8)}, {"stages": (2, 3, 4)}],
+    ),
+}
 SECONDS_PER_JOB = 35
 LOCK = Path(tempfile.gettempdir(), "fleetlm-tuning.lock")
 
@@ -49,7 +76,7 @@ def timed(run: Callable[[], Any], repeats: int) -> float:
             event.record()
             run()
         torch.cuda.synchronize()
-    return min(start.elapsed_time(end) for start, end in zip(events, events[1:], strict=False)) * 1e3
+    return min(start.elapsed_time(end) for start, end in itertools.pairwise(events)) * 1e3
 
 
 def launches_timed(run: Callable[[], Any]) -> Callable[[], float]:
@@ -117,12 +144,11 @@ def workload(preset: str, kind: str) -> Callable[[], float]:
 
 
 def intercept_rules(chosen: dict[tuple, Any]) -> None:
+    def rule(name: str, original: Callable[..., Any], *arguments: Any) -> Any:
+        return chosen.setdefault((name, *arguments[:-1]), original(*arguments))
+
     for name, (module, _) in RULES.items():
-
-        def rule(*arguments: Any, name: str = name, original: Any = getattr(module, name)) -> Any:
-            return chosen.setdefault((name, *arguments[:-1]), original(*arguments))
-
-        setattr(module, name, rule)
+        setattr(module, name, functools.partial(rule, name, getattr(module, name)))
 
 
 @torch.no_grad()

@@ -42,7 +42,7 @@ class Hardware(NamedTuple):
 def _describe(device: torch.device, interpreted: bool) -> Hardware:
     if interpreted:
         return Hardware(processors=4, shared_bytes=1 << 20, capability=0)
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     return Hardware(gpu.multi_processor_count, gpu.shared_memory_per_block_optin, 10 * gpu.major + gpu.minor)
 
 
@@ -99,10 +99,3 @@ def ordered_bits(x: tl.tensor) -> tl.tensor:
     """Signed integers that sort as the float32 values `x` do."""
     bits = tl.where(x == 0, 0, x.to(tl.int32, bitcast=True))
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
-
-
-@triton.jit
-def admit_successor_early(PDL: tl.constexpr) -> None:
-    """For a brief kernel whose successor is always a projection, which reads only weights before its own wait."""
-    if PDL:
-        gdc_launch_dependents()

@@ -20,7 +20,7 @@ from ..attention.tiles import (
     load_channels,
     load_head,
 )
-from ..launch import Hardware, admit_successor_early, await_inputs, ceil_div, hardware, launch, power_of_two, tl, triton
+from ..launch import Hardware, await_inputs, ceil_div, hardware, launch, power_of_two, tl, triton
 from ..rotary.kernel import load_rotated, norm_operands, rotation_operands, with_contiguous_heads
 from .inputs import AttentionStep
 
@@ -205,7 +205,6 @@ def _merge_splits(
     splits = tl.arange(0, SPLITS)[:, None]
     is_used = splits <= tl.cdiv(length - first, share)
     places = (token * HEADS + head) * SPLITS + splits
-    admit_successor_early(PDL)
     await_inputs(PDL)
     log_sums = tl.load(statistics + places, is_used, NO_SCORE)
     results = tl.load(parts + places * DV + channels[None, :], is_used & (channels < DV)[None, :], 0.0)
@@ -219,7 +218,10 @@ def step_tiling(
 ) -> AttentionTiling:
     """`programs` counts tokens times key heads."""
     heads = min(power_of_two(per_group, 16), 32)
-    keys = 128 if head_bytes <= 256 else 64 if head_bytes <= 640 else 32 if device.is_hopper else 16
+    if head_bytes > 640:
+        keys = 32 if device.is_hopper else 16
+    else:
+        keys = 128 if head_bytes <= 256 and programs <= 4 * device.processors else 64
     splits = min(power_of_two(ceil_div(device.processors * 3 // 2, programs * ceil_div(per_group, heads))), MAX_SPLITS)
     if splits <= 2 or (window is not None and window <= SHORT_WINDOW):
         splits = 1

@@ -14,7 +14,7 @@ def stack_operands(weight: Weight) -> tuple[tuple, tuple]:
 
 
 @triton.jit
-def expert_rows(stack: tl.tuple, expert: int, rows: tl.tensor, STRIDES: tl.constexpr) -> tl.tuple:
+def expert_rows(stack: tl.tuple, expert: tl.tensor, rows: tl.tensor, STRIDES: tl.constexpr) -> tl.tuple:
     """Pointers to the rows' data and to their scales."""
     expert = expert.to(tl.int64)
     data = stack[0] + expert * STRIDES[0] + rows * STRIDES[1]
@@ -25,7 +25,7 @@ def expert_rows(stack: tl.tuple, expert: int, rows: tl.tensor, STRIDES: tl.const
 
 
 @triton.jit
-def expert_bias(stack: tl.tuple, expert: int, rows: tl.tensor, STRIDES: tl.constexpr) -> tl.tensor:
+def expert_bias(stack: tl.tuple, expert: tl.tensor, rows: tl.tensor, STRIDES: tl.constexpr) -> tl.tensor:
     if stack[2] is None:
         return tl.zeros(rows.shape, tl.float32)
     else:

@@ -20,7 +20,7 @@ def shared_share(logit: tl.tuple, token: int) -> tl.tensor:
 @triton.jit
 def store_sum(
     routed: tl.tensor,
-    token: int,
+    token: tl.tensor,
     columns: tl.tensor,
     extra: tl.tensor,
     logit: tl.tuple,

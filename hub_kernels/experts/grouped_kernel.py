@@ -91,14 +91,13 @@ def _multiply(
     deals: bool = False,
 ) -> Tensor:
     """`groups` may be the ids themselves, to give each pair a tile. With `deals`, the result's columns are dealt."""
+    tables: tuple[Tensor | None, ...]
     if isinstance(groups, Groups):
-        tables, pairs, (tiles, tokens) = (
-            (groups.pairs, groups.experts, groups.used),
-            groups.pair_count,
-            groups.pairs.shape,
-        )
+        tables, pairs = groups[:3], groups.pair_count
+        tiles, tokens = groups.pairs.shape
     else:
-        tables, pairs, tiles, tokens = (None, groups, None), groups.numel(), groups.numel(), LONE_TILE
+        tables, pairs = (None, groups, None), groups.numel()
+        tiles, tokens = pairs, LONE_TILE
     x, device = as_rows(x), hardware(x.device)
     out = torch.empty(pairs, weight.rows // (2 if activation else 1), dtype=x.dtype, device=x.device)
     value_bytes = max(x.element_size(), weight.data.element_size())  # Adapters may be wider than the tokens.

@@ -19,7 +19,7 @@ def pair_tiling(weight_format: str, columns: int, is_down: bool, is_lone: bool, 
     if not is_lone:
         return Tiling(4 if is_down else 8, depth)
     if is_down:
-        return Tiling(1 if columns <= 512 else 2, min(power_of_two(columns, 32), 2048), prefetch=1024)
+        return Tiling(1, depth) if columns <= 512 else Tiling(2, min(power_of_two(columns), 2048), prefetch=1024)
     if weight_format == "fp8":
         return Tiling(8, min(power_of_two(columns, 32), 2048), warps=1)
     return Tiling(4, depth, warps=8 if columns <= 2048 else 4)

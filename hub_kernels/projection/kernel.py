@@ -171,6 +171,7 @@ def project_triton(
         blocks = sum(ceil_div(size, tiling.rows) for size in sizes)
     else:
         blocks = ceil_div(width, tiling.rows // 2)
+    prefetch = min(tiling.prefetch, columns // splits * first.data.element_size())
     launch(
         _project, (blocks, splits), device,
         x, tuple(weight.data for weight in weights),
@@ -179,7 +180,7 @@ def project_triton(
         residual if splits == 1 else None, parts, tokens, x.stride(0) if tokens > 1 else 0,
         0.0 if norm is None else norm.eps, float(scale) if splits == 1 else 1.0, 0.0 if norm is None else norm.offset,
         sizes, width, columns, weight_format, rows_per_scale(first), tuple(activation or NO_ACTIVATION),
-        block_tokens, tiling.rows, tiling.depth, span, min(tiling.prefetch, columns // splits * first.data.element_size()),
+        block_tokens, tiling.rows, tiling.depth, span, prefetch,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     if splits > 1:

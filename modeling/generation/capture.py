@@ -63,7 +63,8 @@ def capture_obstacle(model: Any) -> str | None:
         kind = type(module)
         if _runs_other_code(module):
             return f"a {kind.__name__} is hooked, offloaded or not known to be safe in a graph"
-        if module.training and (getattr(module, "attention_dropout", 0) or (kind is nn.Dropout and module.p)):
+        dropout = getattr(module, "p" if kind is nn.Dropout else "attention_dropout", None)
+        if module.training and dropout:
             return "dropout is active in training mode"
         for parameter in module._parameters.values():
             if parameter is not None and (type(parameter) is not nn.Parameter or parameter.device != weight.device):
@@ -73,7 +74,7 @@ def capture_obstacle(model: Any) -> str | None:
 
 def fingerprint(model: Any) -> list[Hashable]:
     """Changes whenever a graph, or the lack of obstacles, might be out of date. New values in place do not matter."""
-    parts: list[Hashable] = [requested_backend(), model.config._experts_implementation]
+    parts: list[Any] = [requested_backend(), model.config._experts_implementation]
     parts += len(torch_modules._global_forward_hooks), len(torch_modules._global_forward_pre_hooks)
     for module in text_modules(model):
         state = module.__dict__
@@ -116,7 +117,7 @@ class GraphRecorder:
             gc.disable()  # Freeing another graph in the middle would invalidate the capture.
             try:
                 with torch.cuda.stream(self.stream):
-                    graph.capture_begin(self._first and self._first.pool(), capture_error_mode="thread_local")
+                    graph.capture_begin(self._first.pool() if self._first else None, capture_error_mode="thread_local")
                     try:
                         work()
                     finally:

@@ -45,7 +45,7 @@ class DecodeLoop:
         can_draft = request.plan is not None and not (returns_cache and rows > 1)
         wanted = config.prompt_lookup_num_tokens or (HEAD_DRAFTS if config.use_mtp else 0)
         self.most_drafts = min(wanted, MAX_STEP_TOKENS - 1) if can_draft else 0
-        drafting = None
+        drafting: Any = None  # "head", or the longest match to look up
         if self.most_drafts:
             drafting = (config.max_matching_ngram_size or 2) if config.prompt_lookup_num_tokens else "head"
         spare = 2 * (self.most_drafts + 1) - 1 if returns_cache else self.most_drafts

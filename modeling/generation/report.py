@@ -24,6 +24,7 @@ def kernel_report(model: Any) -> dict[str, str]:
         else:
             model(prompt)
 
+    obstacle: str | None
     if not can_generate:
         obstacle = "this model does not generate"
     elif config._attn_implementation == "eager":

@@ -15,7 +15,7 @@ from fleetlm.modeling.generation.session import Session
 from tests.kernels.compile_only import HARDWARE, compiling_for
 
 # (rows, prompt tokens, tokens of the step that follows)
-CALLS = ((1, 512, 1), (32, 128, 1))
+CALLS = ((1, 512, 1), (32, 128, 1), (3, 20, 5))
 LAYERS = 5  # enough for every kind of layer
 
 
