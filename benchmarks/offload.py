@@ -4,11 +4,16 @@ Needs about 55 GB of host memory. `--smoke` runs a tiny model, also without a GP
 """
 
 import argparse
+import collections
+import functools
 import os
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from unittest import mock
 
 import accelerate
 import torch
@@ -16,6 +21,7 @@ from transformers.generation import BaseStreamer
 
 import fleetlm
 from benchmarks.presets import PRESETS
+from fleetlm.modeling.placement import partial_experts
 from fleetlm.modeling.placement.device_plan import plan_devices
 
 GPU_BYTES = 24e9
@@ -30,16 +36,56 @@ TINY = {
 
 
 class Clock(BaseStreamer):
-    """Notes when the prompt and each new token arrive."""
+    """Notes when the prompt and each new token arrive, and the host's time in some functions while decoding."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
+        self.spent: dict[str, float] = collections.defaultdict(float)
 
     def put(self, value: torch.Tensor) -> None:
         self.times.append(time.perf_counter())
 
     def end(self) -> None:
         pass
+
+    def timing(self, name: str) -> Any:
+        """A context in which the time in this function of `partial_experts` is added up."""
+        function = getattr(partial_experts, name)
+
+        def timed(*args: Any) -> Any:
+            started, result = time.perf_counter(), function(*args)
+            self.spent[name] += time.perf_counter() - started if len(self.times) > 1 else 0
+            return result
+
+        return mock.patch.object(partial_experts, name, timed)
+
+
+def link_rate() -> float:
+    """GB/s from page-locked memory to the GPU, with nothing else going on."""
+    staged = torch.zeros(partial_experts.STAGED_BYTES, dtype=torch.uint8, pin_memory=True)
+    target, repeats = staged.cuda(), 20
+    started = time.perf_counter()
+    for _ in range(repeats):
+        target.copy_(staged, non_blocking=True)
+    torch.cuda.synchronize()
+    return repeats * staged.nbytes / (time.perf_counter() - started) / 1e9
+
+
+def report(generate: Callable[..., Any], moved: float) -> None:
+    """Decodes once, and prints the rate and where the host's time goes. `moved` is in GB a token."""
+    clock = Clock()
+    with clock.timing("_gather"), clock.timing("_fetch"), clock.timing("_choices"):
+        generate(streamer=clock)
+    prefill, *steps = (after - before for before, after in zip(clock.times, clock.times[1:], strict=False))
+    rates = f"{1 / statistics.median(steps):.1f} tokens/s (median; {1 / max(steps):.1f} to {1 / min(steps):.1f})"
+    print(f"{torch.get_num_threads()} threads: {rates}; prompt of {PROMPT_TOKENS} tokens: {prefill:.2f} s")
+    gather, fetch, wait = (1e3 * clock.spent[name] / len(steps) for name in ("_gather", "_fetch", "_choices"))
+    whole = 1e3 * statistics.mean(steps)
+    print(
+        f"  of {whole:.0f} ms a token: {gather:.0f} gathering on the host ({1e3 * moved / gather:.1f} GB/s), "
+        f"{fetch - gather:.0f} starting transfers, {wait:.0f} waiting for transfers and routing, "
+        f"{whole - fetch - wait:.0f} the rest"
+    )
 
 
 def allocate(model: torch.nn.Module, plan: dict) -> list[torch.Tensor]:
@@ -79,7 +125,8 @@ def main() -> None:
     has_gpu = torch.cuda.is_available()
     if not (has_gpu or smoke):
         parser.error("needs a CUDA GPU, or --smoke")
-    torch.set_num_threads(min(MOST_THREADS, len(os.sched_getaffinity(0))))
+    threads = min(MOST_THREADS, len(os.sched_getaffinity(0)))
+    torch.set_num_threads(threads)
     torch.manual_seed(0)
 
     with accelerate.init_empty_weights():
@@ -102,21 +149,21 @@ def main() -> None:
             filling = pool.submit(fill, unfilled)
             model.generate(prompt, max_new_tokens=3, **options)
             filling.result()
-        ready, clock = time.perf_counter() - started, Clock()
-        model.generate(prompt, max_new_tokens=4 if smoke else 40, streamer=clock, **options)
 
-    prefill, *steps = (after - before for before, after in zip(clock.times, clock.times[1:], strict=False))
-    config, step = model.config.text_config, statistics.median(steps)
-    banks = [bank.experts for bank in model.text_stack.meta_mlp if bank.experts.down_proj.is_meta]
-    share = config.num_hidden_layers / config.num_blocks * config.num_experts_per_tok / config.num_experts
-    moved = share * sum(weight.nbytes for experts in banks for weight in experts.parameters()) / 1e9
-    where = (
-        f"{torch.cuda.get_device_name()}, peak {torch.cuda.max_memory_reserved() / 1e9:.1f} GB" if has_gpu else "CPU"
-    )
-    print(f"{where}; {len(banks)} of {config.num_blocks} banks offloaded; {torch.get_num_threads()} threads")
-    print(f"decoding: {1 / step:.1f} tokens/s (median; {1 / max(steps):.1f} to {1 / min(steps):.1f})")
-    print(f"moved: {moved:.2f} GB a token, {moved / step:.1f} GB/s overall")
-    print(f"prompt of {PROMPT_TOKENS} tokens: {prefill:.2f} s; building and compiling: {ready:.0f} s")
+        where = torch.cuda.get_device_name() if has_gpu else "CPU"
+        print(f"{where}; building and compiling: {time.perf_counter() - started:.0f} s")
+        config = model.config.text_config
+        banks = [bank.experts for bank in model.text_stack.meta_mlp if bank.experts.down_proj.is_meta]
+        share = config.num_hidden_layers / config.num_blocks * config.num_experts_per_tok / config.num_experts
+        moved = share * sum(weight.nbytes for experts in banks for weight in experts.parameters()) / 1e9
+        print(f"{len(banks)} of {config.num_blocks} banks offloaded: {moved:.2f} GB moved a token")
+        for count in sorted({threads, max(1, threads // 2), max(1, threads // 4)}, reverse=True):
+            torch.set_num_threads(count)
+            report(functools.partial(model.generate, prompt, max_new_tokens=4 if smoke else 30, **options), moved)
+    if has_gpu:
+        rate = link_rate()
+        print(f"transfers alone, which overlap the host's work: {1e3 * moved / rate:.0f} ms a token at {rate:.1f} GB/s")
+        print(f"peak GPU memory: {torch.cuda.max_memory_reserved() / 1e9:.1f} GB")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,13 @@ from ...hub_kernels.norm.op import rms_norm
 from ...hub_kernels.operands import Activation, ExpertWeights, Routing, SharedExpert, Weight
 from ...hub_kernels.projection.reference import add_scaled
 from ...hub_kernels.routing.op import route
-from ..placement.partial_experts import Adapters, run_local_experts, run_offloaded_experts
+from ..placement.partial_experts import (
+    Adapters,
+    experts_at_once,
+    fetch_chosen,
+    run_local_experts,
+    run_offloaded_experts,
+)
 from .fp8 import Fp8Holder, scale_grid
 from .linear import UNFUSED, Branch, Fused, Projection, apply_linears, weights_of
 from .mlp import GatedMLP
@@ -124,7 +130,11 @@ class Mixture(Branch):
             tokens.router_logits.append(logits)
         ids, weights = route(logits, getattr(router, "base_layer", router).routing, choice_bias)
 
-        can_fuse = is_plain(experts, StackedExperts) and experts.implementation == "auto"
+        can_fuse = is_plain(experts, StackedExperts)
+        if not can_fuse and is_only_offloaded(experts) and ids.numel() <= experts_at_once(experts):
+            experts, ids = fetch_chosen(experts, ids)
+            can_fuse = is_plain(experts, StackedExperts)
+        can_fuse = can_fuse and experts.implementation == "auto"
         can_fuse = can_fuse and next(experts.parameters()).device == x.device
         shared_operand = None
         if can_fuse and shared is not None and is_plain(shared, GatedMLP):

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from accelerate.utils import PrefixedDataset
 from safetensors import safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...hub_kernels.operands import ExpertAdapters
 
@@ -16,6 +17,7 @@ Adapters = tuple[ExpertAdapters, ...]
 Compute = Callable[[Tensor, Tensor, Tensor], Tensor]  # (x [N, D], ids [N, K], weights [N, K]) to [N, D]
 
 MOVED_BYTES = 1 << 29  # The most offloaded experts on the device at once; a long prompt chooses nearly all.
+STAGED_BYTES = 1 << 25  # The most that one transfer takes through page-locked memory.
 FEW_PAIRS = 64  # Up to here, computing the pairs of other processes costs less than waiting for the host.
 
 
@@ -47,23 +49,59 @@ def _stored(weights: Mapping[str, Tensor], name: str) -> Tensor:
         return file.get_tensor(entry.get("weight_name", name))
 
 
-def _fetch(experts: Any, adapters: Adapters, chosen: list[int], room: int, device: torch.device) -> Compute:
-    """Moves the chosen experts into a copy of the module, where their ids count from zero.
+def _gather(source: Tensor, chosen: Tensor, is_for_gpu: bool) -> Tensor:
+    """source[chosen]. From page-locked memory it then travels to a GPU while the host goes on."""
+    # By rows: for whole experts, PyTorch would start and join its threads once for each.
+    rows = torch.arange(source.shape[1], device="cpu").add(chosen[:, None], alpha=source.shape[1]).view(-1)
+    staged = torch.empty(len(rows), *source.shape[2:], dtype=source.dtype, device="cpu", pin_memory=is_for_gpu)
+    return torch.index_select(source.flatten(0, 1), 0, rows, out=staged).view(-1, *source.shape[1:])
 
-    The copy has `room` experts, the last ones unused: the kernels compile anew for each number of experts.
+
+def _fetch(experts: Any, chosen: Tensor, room: int, device: torch.device) -> Any:
+    """A plain copy of the module with only the chosen experts, whose ids there count from zero.
+
+    It has `room` experts, the last ones unused: the kernels compile anew for each number of experts.
     """
     part = copy.copy(experts)
+    del part.forward, part._hf_hook
     part._parameters = dict(experts._parameters)
+    is_gpu = device.type == "cuda"
     for name, parameter in experts.named_parameters(recurse=False):
         source = _stored(experts._hf_hook.weights_map, name).detach()
         target = torch.empty(room, *source.shape[1:], dtype=parameter.dtype, device=device)
-        for row, expert in zip(target, chosen, strict=False):
-            # From page-locked memory, one expert travels while the host prepares the next.
-            row.copy_(source[expert].pin_memory() if target.is_cuda else source[expert], non_blocking=target.is_cuda)
-        part._parameters[name] = target
-    padded = chosen + chosen[:1] * (room - len(chosen))
-    updates = ([update._replace(a=update.a[padded], b=update.b[padded]) for update in pair] for pair in adapters)
-    return functools.partial(part.forward_at_hand, adapters=tuple(ExpertAdapters(*pair) for pair in updates))
+        step = max(1, STAGED_BYTES * len(source) // source.nbytes)
+        for start in range(0, len(chosen), step):
+            staged = _gather(source, chosen[start : start + step], is_gpu)
+            target[start : start + len(staged)].copy_(staged, non_blocking=is_gpu)
+        part._parameters[name] = nn.Parameter(target, requires_grad=False)
+    return part
+
+
+def _choices(ids: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct ids, on the host, and the place of each id among them. This waits for the device."""
+    chosen, places = ids.cpu().unique(return_inverse=True)
+    return chosen.long(), places.to(ids)
+
+
+def experts_at_once(experts: nn.Module) -> int:
+    return max(1, MOVED_BYTES // sum(stack.nbytes // len(stack) for stack in experts.parameters()))
+
+
+@torch.compiler.disable
+def fetch_chosen(experts: Any, ids: Tensor) -> tuple[Any, Tensor]:
+    """The offloaded experts that a few tokens chose, as a plain module beside `ids`, and their ids in it."""
+    chosen, places = _choices(ids)
+    return _fetch(experts, chosen, _room_for(len(chosen), experts), ids.device), places
+
+
+def _room_for(count: int, experts: nn.Module) -> int:
+    return min(experts_at_once(experts), 1 << (count - 1).bit_length())
+
+
+def _updates_of(adapters: Adapters, chosen: Tensor, room: int) -> Adapters:
+    padded = F.pad(chosen, (0, room - len(chosen)))
+    pairs = ([update._replace(a=update.a[padded], b=update.b[padded]) for update in pair] for pair in adapters)
+    return tuple(ExpertAdapters(*pair) for pair in pairs)
 
 
 @torch.compiler.disable
@@ -71,16 +109,16 @@ def run_offloaded_experts(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, adapters: Adapters = ()
 ) -> Tensor:
     """What calling `experts` gives, where accelerate's hook would first move the whole stack."""
-    at_once = max(1, MOVED_BYTES // sum(stack.nbytes // len(stack) for stack in experts.parameters()))
     x, weights = hidden_states, top_k_weights
-    chosen, places = top_k_index.cpu().unique(return_inverse=True)
-    places = places.to(top_k_index)
-    if len(chosen) <= at_once:
-        room = min(at_once, 1 << (len(chosen) - 1).bit_length())
-        return _fetch(experts, adapters, chosen.tolist(), room, x.device)(x, places, weights)
+    chosen, places = _choices(top_k_index)
+    room = _room_for(len(chosen), experts)
     total = torch.zeros_like(x, dtype=torch.float32)
-    for start in range(0, len(chosen), at_once):
-        compute = _fetch(experts, adapters, chosen[start : start + at_once].tolist(), at_once, x.device)
-        total = _add_pairs(total, compute, x, places - start, weights, (start <= places) & (places < start + at_once))
-        del compute  # Frees these experts before the next arrive.
+    for start in range(0, len(chosen), room):
+        some = chosen[start : start + room]
+        part = _fetch(experts, some, room, x.device)
+        compute = functools.partial(part.forward_at_hand, adapters=_updates_of(adapters, some, room))
+        if len(chosen) <= room:
+            return compute(x, places, weights)
+        total = _add_pairs(total, compute, x, places - start, weights, (start <= places) & (places < start + room))
+        del part, compute  # Frees these experts before the next arrive.
     return total.to(x.dtype)

@@ -75,6 +75,13 @@ def test_one_small_gpu_keeps_a_bank_and_all_that_a_token_needs_besides(mobius):
     assert offloaded == {f"{STACK}.meta_mlp.{bank}.experts.{part}" for bank in (1, 2, 3) for part in parts}
 
 
+@pytest.mark.parametrize("size", ["6GB", "17GB", "19GB", "21GB", "35GB"])
+def test_no_bank_pushes_layers_off_the_gpu(mobius, size):
+    placed = devices_of(mobius, plan_devices(mobius, {0: size, "cpu": "100GB"}))
+    offloaded = {name for name, device in placed.items() if device != 0}
+    assert all(".experts." in name or name.startswith(("mtp", "model.visual")) for name in offloaded)
+
+
 def test_description(mobius):
     lines = describe_placement(mobius, parse_devices("0=22GB, cpu=100GiB"))
     assert lines[0].startswith("GPU 0: 2")

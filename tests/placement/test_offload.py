@@ -96,7 +96,7 @@ def test_encoder_offloaded_layer_by_layer():
 def moves(monkeypatch):
     """The experts of each transfer."""
     seen, fetch = [], partial_experts._fetch
-    monkeypatch.setattr(partial_experts, "_fetch", lambda *args: seen.append(args[2]) or fetch(*args))
+    monkeypatch.setattr(partial_experts, "_fetch", lambda *args: seen.append(args[1].tolist()) or fetch(*args))
     return seen
 
 
@@ -120,6 +120,13 @@ def test_long_prompt_moves_a_few_experts_at_a_time(name, moves, monkeypatch):
     assert_close(model(ids).logits, expected)
     assert max(map(len, moves)) == 3
     assert len(moves) > model.text_stack.depth
+
+
+def test_experts_travel_in_pieces(monkeypatch):
+    model, ids = tiny_model("mobius"), random_ids(1, 3)
+    expected = model(ids).logits
+    monkeypatch.setattr(partial_experts, "STAGED_BYTES", 3 * model.text_stack.meta_mlp[0].experts.down_proj[0].nbytes)
+    assert_close(accelerate.cpu_offload(model, torch.device("cpu"))(ids).logits, expected)
 
 
 def test_hook_on_offloaded_experts_still_runs():
