@@ -72,6 +72,10 @@ class FleetConfig(PreTrainedConfig):
     def check(self) -> None:
         """Raises if the fields do not describe a model that this code can run."""
 
+    def take_edits(self) -> None:
+        """Runs when a model is built, since fields may have been assigned after the config was made."""
+        self.check()
+
     def validate(self) -> None:
         """Runs on saving, in place of Transformers' checks, which warn about LongRoPE as it is published."""
         self.check()
@@ -209,6 +213,13 @@ class DecoderConfig(FleetConfig):
         check_choice("hidden_act", self.hidden_act, ACTIVATIONS)
         check_multiple("num_attention_heads", self.num_attention_heads, "`num_key_value_heads`", self.key_value_heads)
         check_rope(self.rope, self.head_size, self.rotary_dim)
+
+    def take_edits(self) -> None:
+        if "rope_theta" in vars(self):
+            self.rope_parameters = self.rope | {"rope_theta": vars(self).pop("rope_theta")}
+        if layer_types := getattr(self, "layer_types", None):
+            self.layer_types: list[str] | None = layer_types[: self.num_hidden_layers]
+        super().take_edits()
 
     def to_dict(self) -> dict[str, Any]:
         values = super().to_dict()

@@ -39,14 +39,16 @@ class MiniCPMConfig(DecoderConfig):
         return self.hidden_size / self.dim_model_base
 
     def complete(self, extra: dict[str, Any]) -> None:
-        if extra.pop("sparse_config", None) is not None:
+        if extra.get("sparse_config") is None:
+            extra.pop("sparse_config", None)
+        super().complete(extra)
+
+    def check(self) -> None:
+        if getattr(self, "sparse_config", None) is not None:
             raise ValueError(
                 "`sparse_config` asks for InfLLM v2 sparse attention, which is not implemented. To run dense, remove "
                 "the key or pass `sparse_config=None`: results are the same below `dense_len` tokens and differ above."
             )
-        super().complete(extra)
-
-    def check(self) -> None:
         super().check()
         if self.num_experts:
             check_experts("num_experts", self.num_experts, "num_experts_per_tok", self.num_experts_per_tok)

@@ -112,7 +112,7 @@ def check_layer_types(layer_types: list[str], layers: int, allowed: Collection[s
 
 
 def check_rope(rope: dict[str, Any], head_size: int, rotary_dim: int) -> None:
-    check_choice("rope_type", rope["rope_type"], ROPE_FIELDS)
+    check_choice("rope_type", rope.get("rope_type"), ROPE_FIELDS)
     for field in ("rope_theta", *ROPE_FIELDS[rope["rope_type"]]):
         check_number(field, rope.get(field))
     for field in ("beta_fast", "beta_slow", "attention_factor"):

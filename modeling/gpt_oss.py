@@ -93,6 +93,14 @@ class GptOssMLP(Mixture):
 class GptOssPreTrainedModel(FleetPreTrainedModel):
     config_class = GptOssConfig
 
+    def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+        """The same packed or not: a byte of MXFP4 is two parameters, and its scales are none."""
+        count = super().num_parameters(only_trainable, exclude_embeddings)
+        for name, weight in self.named_parameters():
+            if name.endswith("_proj_blocks") and not only_trainable:
+                count += weight.numel() - weight.numel() // (MXFP4_BLOCK // 2)  # Each block has one scale.
+        return count
+
     def unpack_experts(self) -> Self:
         """Expands MXFP4 experts, exactly, to the model's dtype: about four times their memory, and trainable."""
         stacks = [module for module in self.modules() if isinstance(module, GptOssExperts) and module.is_packed]

@@ -7,7 +7,14 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
+from transformers import (
+    GenerationConfig,
+    GenerationMixin,
+    LogitsProcessorList,
+    MaxLengthCriteria,
+    PreTrainedModel,
+    StoppingCriteriaList,
+)
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter, WeightRenaming
 
@@ -48,6 +55,7 @@ class CheckpointNames(PreTrainedModel):
                 f"`config` is a {type(config).__module__}.{type(config).__name__}, but this model needs its own "
                 f"kind: load it with `{type(self).__name__}.config_class.from_pretrained(...)`."
             )
+        config.take_edits()
         super().__init__(config, *args, **kwargs)
 
     @classmethod
@@ -192,7 +200,8 @@ class FleetGenerationMixin(GenerationMixin):
         # Stop at the context limit. A prompt that fills the context still gets one token, which is never fed.
         longest = generation_config._mask_length if mask is None else int((mask != 0).sum(-1).max())
         room = max(self.text_stack.config.max_position_embeddings - longest, 1)
-        generation_config.max_length = min(generation_config.max_length, generation_config._prompt_length + room)
+        generation_config._most_columns = generation_config._prompt_length + room
+        generation_config.max_length = min(generation_config.max_length, generation_config._most_columns)
 
     def _prefill(
         self, input_ids: Tensor, generation_config: GenerationConfig, model_kwargs: dict[str, Any], **kwargs: Any
@@ -226,6 +235,10 @@ class FleetGenerationMixin(GenerationMixin):
         tokenizer: Any = None,
         **model_kwargs: Any,
     ) -> Any:
+        # A caller's own length criterion takes the place of the one that knows the context limit.
+        stopping_criteria = StoppingCriteriaList(
+            [*stopping_criteria, MaxLengthCriteria(generation_config._most_columns)]
+        )
         if synced_gpus or self._needs_stock_loop(generation_config, model_kwargs):
             arguments = (input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer)
             return super()._sample(*arguments, **model_kwargs)
@@ -238,7 +251,8 @@ class FleetGenerationMixin(GenerationMixin):
         return loop.run(lambda inputs: self._prefill(input_ids, generation_config, inputs), model_kwargs)
 
     def _needs_stock_loop(self, generation_config: GenerationConfig, model_kwargs: dict[str, Any]) -> bool:
-        wants_internals = generation_config.output_attentions or generation_config.output_hidden_states
+        asking = (generation_config, self.config, self.text_stack.config)
+        wants_internals = generation_config.output_hidden_states or any(each.output_attentions for each in asking)
         # Prompt-learning adapters rewrite the inputs of every step.
         owner = getattr(self.prepare_inputs_for_generation, "__self__", None)
         learns_prompts = getattr(getattr(owner, "active_peft_config", None), "is_prompt_learning", False)

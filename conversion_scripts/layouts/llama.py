@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from transformers import LlamaConfig
 
-from ...configuration.validation import MAX_LAYERS, check_integer, check_number
+from ...configuration.validation import MAX_HEAD_SIZE, MAX_LAYERS, check_integer, check_number
 from .layout import Layout, Values
 from .published import architecture_of
 
@@ -15,7 +15,6 @@ SHARED_FIELDS = (
     *("num_key_value_heads", "hidden_act", "rms_norm_eps", "max_position_embeddings", "attention_dropout"),
     *("initializer_range", "tie_word_embeddings", "use_cache", "bos_token_id", "eos_token_id", "pad_token_id"),
 )
-MAX_HEAD_SIZE = 1 << 16
 
 
 def is_llama(values: Values) -> bool:

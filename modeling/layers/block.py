@@ -6,8 +6,6 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ...hub_kernels.projection.reference import add_scaled
-from .cache import RingLayer
-from .ledger import Ledger
 from .linear import Branch, Fused
 from .norm import RMSNorm, defer_norm
 from .plain import is_intercepted
@@ -38,9 +36,6 @@ class Block(GradientCheckpointingLayer):
     @property
     def mixer(self) -> Any:
         return self._modules[self.mixer_name]
-
-    def cache_layer(self, ledger: Ledger) -> RingLayer:
-        return self.mixer.cache_layer(ledger)
 
     def branches(self, x: Tensor, tokens: Tokens, **extra: Any) -> Tensor:
         x = run_branch(x, self.input_layernorm, self.mixer, tokens, x, self.scale)

@@ -94,13 +94,34 @@ class RingLayer(CacheLayerMixin):
             self.batch_select_indices(torch.arange(len(buffer)).repeat_interleave(repeats))
 
 
-class KeyValueLayer(RingLayer):
-    """`keys` and `values` [B, G, slots, size]. Latent attention has keys only."""
+def by_column(ring_name: str) -> Any:
+    """A read-only copy of a ring in Transformers' layout, [B, G, columns, size], with zeros for padding."""
 
-    buffer_names = ("keys", "values")
+    def read(layer: "KeyValueLayer") -> Tensor | None:
+        if (ring := getattr(layer, ring_name)) is None:
+            return None
+        real = torch.from_numpy(layer.ledger.real_columns()).to(ring.device)
+        first = 0 if layer.window is None else max(layer.ledger.seen - layer.window + 1, 0)
+        slots = (real.cumsum(1)[:, first:] - 1) % ring.shape[2]
+        return ring.take_along_dim(slots[:, None, :, None], dim=2).masked_fill(~real[:, None, first:, None], 0)
+
+    def write(layer: "KeyValueLayer", value: Tensor | None) -> None:
+        if value is not None:  # Transformers' constructor assigns None.
+            raise TypeError("This cache's keys and values cannot be replaced. Use `crop`, or fill a new cache.")
+
+    return property(read, write)
+
+
+class KeyValueLayer(RingLayer):
+    """Rings of keys and values [B, G, slots, size]. Latent attention has keys only."""
+
+    buffer_names = ("key_ring", "value_ring")
+    keys, values = by_column("key_ring"), by_column("value_ring")
 
     def __init__(self, ledger: Ledger, window: int | None) -> None:
         super().__init__(ledger)
+        self.key_ring: Tensor | None = None
+        self.value_ring: Tensor | None = None
         self.window = window
         self.is_sliding = window is not None
         if window is not None:
@@ -111,10 +132,10 @@ class KeyValueLayer(RingLayer):
         slots = self.ledger.capacity
         if self.window is not None:
             slots = min(slots, self.window + MAX_STEP_TOKENS + self.ledger.spare)
-        keys = self._ring("keys", k, (self.ledger.rows, k.shape[1], slots, k.shape[2]), axis=2)
+        keys = self._ring("key_ring", k, (self.ledger.rows, k.shape[1], slots, k.shape[2]), axis=2)
         if v is None:
             return keys, None
-        return keys, self._ring("values", v, (self.ledger.rows, v.shape[1], slots, v.shape[2]), axis=2)
+        return keys, self._ring("value_ring", v, (self.ledger.rows, v.shape[1], slots, v.shape[2]), axis=2)
 
 
 class RecurrentLayer(RingLayer):
@@ -175,7 +196,7 @@ def _import_keys(stock_layers: list[Any], layers: list[RingLayer], ledger: Ledge
     ledger.add_columns(columns)
     ledger.capacity = columns + 1  # Makes the layers copy the given tensors before writing to them.
     for stock, layer in zip(stock_layers, layers, strict=True):
-        layer.keys, layer.values, layer.is_initialized = stock.keys, stock.values, True
+        layer.key_ring, layer.value_ring, layer.is_initialized = stock.keys, stock.values, True
 
 
 def make_writable(cache: Cache) -> None:

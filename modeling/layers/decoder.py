@@ -37,6 +37,8 @@ def selected_states(request: bool | Sequence[int] | None, layers: int) -> set[in
 @torch.compiler.disable
 def check_token_ids(ids: Tensor, vocabulary: int) -> None:
     """On a GPU a bad id would otherwise abort a kernel, and with it the process's CUDA context."""
+    if not isinstance(ids, Tensor):
+        raise TypeError(f"`input_ids` must be a tensor, not a {type(ids).__name__}; unpack a tokenizer's with **.")
     if ids.ndim != 2 or ids.numel() == 0:
         raise ValueError(f"`input_ids` must be [batch, tokens] and not empty, but has the shape {tuple(ids.shape)}.")
     if ids.dtype not in (torch.int32, torch.int64):
@@ -46,9 +48,15 @@ def check_token_ids(ids: Tensor, vocabulary: int) -> None:
             raise ValueError(f"`input_ids` holds {extreme}, but the vocabulary has the ids 0 to {vocabulary - 1}.")
 
 
-def cache_layer(block: Any, ledger: Ledger) -> RingLayer:
-    """In a pipeline, the blocks of other processes are identities, with nothing to cache."""
-    return RingLayer(ledger) if isinstance(block, nn.Identity) else block.cache_layer(ledger)
+def cache_layer(block: Any, index: int, ledger: Ledger) -> RingLayer:
+    if isinstance(block, nn.Identity):  # In a pipeline, a block of another process.
+        return RingLayer(ledger)
+    if block.mixer.layer_idx != index:
+        raise ValueError(
+            f"Layer {index} has `layer_idx` {block.mixer.layer_idx}, so it would use another layer's cache. "
+            "Renumber the layers after moving them, or pass `use_cache=False`."
+        )
+    return block.mixer.cache_layer(ledger)
 
 
 class Decoder(FleetPreTrainedModel):
@@ -70,10 +78,14 @@ class Decoder(FleetPreTrainedModel):
         self.layers = nn.ModuleList(blocks)
         self.norm = norm
         self.rotary = rotary or Rotary(config)
-        self.depth = min(config.num_hidden_layers, len(self.layers))
         self.prefill_graphs = PrefillGraphs()
         self.gradient_checkpointing = False
         self.post_init()
+
+    @property
+    def depth(self) -> int:
+        """The blocks that `forward` runs. As in stock models, it follows later edits to the config and the layers."""
+        return min(self.config.num_hidden_layers, len(self.layers))
 
     def embed(self, input_ids: Tensor, is_trusted: bool = False) -> Tensor:
         if not is_trusted:
@@ -90,7 +102,8 @@ class Decoder(FleetPreTrainedModel):
         if not getattr(self.config, "is_causal", True):
             raise ValueError("With `is_causal=False` every token sees later ones, so there is no cache or generation.")
         cache = DynamicCache() if cache is None else cache
-        take_over(cache, lambda ledger: [cache_layer(block, ledger) for block in blocks or self.layers[: self.depth]])
+        blocks = blocks or list(self.layers)[: self.depth]
+        take_over(cache, lambda ledger: [cache_layer(block, index, ledger) for index, block in enumerate(blocks)])
         return cache
 
     @accepts_old_cache_name
@@ -138,6 +151,8 @@ class Decoder(FleetPreTrainedModel):
         real = real_tokens(attention_mask, shape, ledger)
         starts = packed_starts(shape, real, position_ids, kwargs)
         is_causal = getattr(config, "is_causal", True)
+        if kwargs.get("is_causal") not in (None, is_causal):
+            raise ValueError(f"`is_causal` is {is_causal} in this model's config, and a call cannot change it.")
         can_cache = is_causal and starts is None and depth == self.depth and self.norm is not None
         is_checkpointed = self.training and self.gradient_checkpointing and torch.is_grad_enabled()
         if cache is not None and (is_checkpointed or not can_cache):
@@ -189,7 +204,8 @@ class Decoder(FleetPreTrainedModel):
         x = tokens.gather(x)
         found = self.prefill_graphs.run(self, x, tokens, blocks, (depth, *sorted(selected))) or blocks(x, tokens)
         x = found[depth]
-        if x.dtype == torch.float16 and not (tokens.ledger and tokens.ledger.is_managed) and not x.isfinite().all():
+        is_readable = not x.is_meta and not (tokens.ledger and tokens.ledger.is_managed)
+        if x.dtype == torch.float16 and is_readable and not x.isfinite().all():
             raise FloatingPointError("The activations overflowed float16. Load the model in bfloat16 or float32.")
         tokens.finish()
         found = {index: tokens.scatter(state) for index, state in found.items()}

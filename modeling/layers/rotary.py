@@ -32,7 +32,8 @@ def longrope(frequencies: Tensor, rope: dict[str, Any], context: int) -> tuple[T
     """A model whose context is past the original one uses the long factors at every position."""
     original = rope["original_max_position_embeddings"]
     factors = torch.tensor(rope["long_factor" if context > original else "short_factor"], device="cpu")
-    return frequencies / factors.float(), math.sqrt(1 + math.log(max(context / original, 1)) / math.log(original))
+    magnitude = math.sqrt(1 + math.log(max(context / original, 1)) / math.log(original))
+    return frequencies / factors.float(), rope.get("attention_factor") or magnitude
 
 
 class Rotary:

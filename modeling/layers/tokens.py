@@ -159,12 +159,19 @@ def real_tokens(attention_mask: Tensor | None, shape: tuple[int, int], ledger: L
         return None
     seen = 0 if ledger is None else ledger.seen
     expected = (shape[0], seen + shape[1])
+    if isinstance(attention_mask, Tensor) and attention_mask.ndim == 4:
+        raise ValueError(
+            f"`attention_mask` has 4 dimensions, but must have the shape {expected} and mark padding only. For "
+            "several sequences in a row, pass `position_ids` that restart; other patterns are not implemented."
+        )
     if not isinstance(attention_mask, Tensor) or tuple(attention_mask.shape) != expected:
         found = tuple(attention_mask.shape) if isinstance(attention_mask, Tensor) else type(attention_mask).__name__
         raise ValueError(
             f"`attention_mask` is {found}, but must have the shape {expected}: one row per input row, and one "
             f"column for each of the {seen} cached and {shape[1]} new tokens."
         )
+    if attention_mask.is_meta:
+        return None
     real = (attention_mask != 0).cpu().numpy()
     if ledger is not None and seen and ledger.rows == shape[0] and not ledger.agrees_with(real):
         raise ValueError("`attention_mask` marks cached tokens differently than when they were cached.")
@@ -177,9 +184,12 @@ def packed_starts(
 ) -> np.ndarray | None:
     """Where sequences start, as bool [B, T], if some row holds more than one."""
     if position_ids is not None:
-        batch_shape = position_ids.shape[-2:]
-        if position_ids.ndim not in (2, 3) or batch_shape not in (shape, (1, shape[1])):
-            raise ValueError(f"`position_ids` has the shape {tuple(position_ids.shape)}, but the input has {shape}.")
+        axes, batch_shape = position_ids.shape[:-2], position_ids.shape[-2:]
+        if axes not in ((), (1,), (3,)) or batch_shape not in (shape, (1, shape[1])):
+            raise ValueError(
+                f"`position_ids` has the shape {tuple(position_ids.shape)}, but the input calls for {shape}, "
+                f"or {(3, *shape)} for (time, height, width)."
+            )
     if shape[1] == 1:
         return None
     starts = np.zeros(shape, dtype=bool)

@@ -39,6 +39,14 @@ class PanguMoE(RoutedMLP):
         bias = nn.Parameter(torch.empty(count, dtype=torch.float32), requires_grad=False)
         self.e_score_correction_bias = bias if config.router_enable_expert_bias else None
 
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """`.to(dtype)` and its kin leave the bias in float32: rounded, it would choose other experts."""
+        exact = None if self.e_score_correction_bias is None else self.e_score_correction_bias.data
+        super()._apply(*args, **kwargs)
+        if exact is not None and (bias := self.e_score_correction_bias) is not None and bias.dtype != exact.dtype:
+            bias.data = exact.to(bias.device)
+        return self
+
     def forward(self, x: Tensor, tokens: Tokens, fused: Fused = UNFUSED) -> Tensor:
         bias = self.e_score_correction_bias
         return self.mix(x, tokens, fused, self.gate, self.experts, self.shared_experts, choice_bias=bias)

@@ -17,7 +17,7 @@ from ..conversion_scripts.source import Source
 from ..conversion_scripts.tensors import Tensors, dtype_name
 from ..modeling.placement.device_plan import describe_placement, parse_devices
 from .arguments import add_checkpoint, positive_integer
-from .sizes import cache_size, count_parameters, weight_bytes
+from .sizes import cache_size, weight_bytes
 
 DEFAULT_CONTEXT = 4096
 
@@ -39,7 +39,7 @@ def _size_rows(checkpoint: Checkpoint, tensors: Tensors, dtype: torch.dtype, con
     text, model = checkpoint.config.get_text_config(), checkpoint.blueprint.model
     yield "Family", f"{checkpoint.family} ({type(model).__name__})"
     yield "Layout", checkpoint.layout.name
-    yield "Parameters", f"{count_parameters(checkpoint.blueprint):,}"
+    yield "Parameters", f"{model.num_parameters():,}"
     yield "Layers", f"{text.num_hidden_layers} of width {text.hidden_size}, with {text.num_attention_heads} heads"
     fields = ("num_experts", "num_local_experts", "num_routed_experts")
     if experts := next((getattr(text, field) for field in fields if getattr(text, field, 0)), 0):

@@ -11,16 +11,6 @@ from ..conversion_scripts.blueprint import Blueprint
 STATE_ITEM_BYTES = 4  # The delta net's state is float32.
 
 
-def count_parameters(blueprint: Blueprint) -> int:
-    """Tied weights count once. A byte of MXFP4 is two parameters, and its scales are none."""
-    untied = {name: tensor for name, tensor in blueprint.parameters.items() if name not in blueprint.ties}
-    return sum(
-        tensor.numel() * (2 if name.endswith("_blocks") else 1)
-        for name, tensor in untied.items()
-        if not name.endswith("_scales")
-    )
-
-
 def weight_bytes(blueprint: Blueprint, dtype: torch.dtype) -> int:
     untied = (tensor for name, tensor in blueprint.parameters.items() if name not in blueprint.ties)
     return sum(tensor.numel() * (dtype if tensor.is_floating_point() else tensor.dtype).itemsize for tensor in untied)
