@@ -20,7 +20,7 @@ def _locate(ROWS: tl.constexpr, BN: tl.constexpr, IS_GATED: tl.constexpr) -> tl.
     """This program's (matrix, rows in it, that matrix's size, where its results start)."""
     block, lanes = tl.program_id(0), tl.arange(0, BN)
     if IS_GATED:
-        return lanes % 2, block * (BN // 2) + lanes // 2, ROWS[0], 0
+        return lanes % 2, block * (BN // 2) + lanes // 2, block * 0 + ROWS[0], block * 0
     else:
         matrix, size, start = block * 0, block * 0 + ROWS[0], block * 0
         for index in tl.static_range(1, len(ROWS)):
@@ -171,7 +171,7 @@ def project_triton(
         blocks = sum(ceil_div(size, tiling.rows) for size in sizes)
     else:
         blocks = ceil_div(width, tiling.rows // 2)
-    prefetch = min(tiling.prefetch, columns // splits * first.data.element_size())
+    prefetch = min(tiling.prefetch, (columns - (splits - 1) * span) * first.data.element_size())
     launch(
         _project, (blocks, splits), device,
         x, tuple(weight.data for weight in weights),

@@ -21,7 +21,8 @@ ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scal
 SYNCHRONISING_OPS = ("attention", "attention_step", "delta_step", "experts", "sampling")
 IDLE_MEMORY_SHARE = 0.03  # of the device, for the buffers that one store keeps between calls
 
-_capture_lock = threading.Lock()
+# PyTorch refuses random numbers on the GPU while any thread captures, so drawing them takes this too.
+capture_lock = threading.Lock()
 
 
 def text_modules(model: nn.Module) -> list[nn.Module]:
@@ -36,6 +37,8 @@ def text_modules(model: nn.Module) -> list[nn.Module]:
 
 def _runs_other_code(module: nn.Module) -> bool:
     """Checkpointing leaves a hook that makes embeddings require a gradient; without gradients it does nothing."""
+    if module._compiled_call_impl is not None:
+        return True
     hooks = [getattr(hook, "__name__", None) for hook in module._forward_hooks.values()]
     if hooks and set(hooks) == {"make_inputs_require_grads"}:
         return bool(module._forward_pre_hooks) or "forward" in module.__dict__
@@ -62,7 +65,7 @@ def capture_obstacle(model: Any) -> str | None:
     for module in text_modules(model):
         kind = type(module)
         if _runs_other_code(module):
-            return f"a {kind.__name__} is hooked, offloaded or not known to be safe in a graph"
+            return f"a {kind.__name__} is hooked, offloaded, compiled or not known to be safe in a graph"
         dropout = getattr(module, "p" if kind is nn.Dropout else "attention_dropout", None)
         if module.training and dropout:
             return "dropout is active in training mode"
@@ -75,11 +78,12 @@ def capture_obstacle(model: Any) -> str | None:
 def fingerprint(model: Any) -> list[Hashable]:
     """Changes whenever a graph, or the lack of obstacles, might be out of date. New values in place do not matter."""
     parts: list[Any] = [requested_backend(), model.config._experts_implementation]
+    parts.append(model.config.get_text_config().num_hidden_layers)
     parts += len(torch_modules._global_forward_hooks), len(torch_modules._global_forward_pre_hooks)
     for module in text_modules(model):
         state = module.__dict__
         hooks = len(state["_forward_hooks"]) + len(state["_forward_pre_hooks"])
-        parts += type(module), hooks, "forward" in state, state["training"]
+        parts += type(module), hooks, "forward" in state, state["training"], state.get("_compiled_call_impl") is None
         for weight in state["_parameters"].values():
             if weight is not None:
                 parts += (weight.data_ptr(), weight.shape, weight.dtype) if type(weight) is nn.Parameter else ()
@@ -111,13 +115,15 @@ class GraphRecorder:
     def capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
         """Records `work` without running it. It must have run before, so that its kernels are compiled."""
         graph = torch.cuda.CUDAGraph()
-        with _capture_lock, torch.cuda.device(self.device):
+        with capture_lock, torch.cuda.device(self.device):
             torch.cuda.current_blas_handle()  # A thread cannot make its first one during a capture.
             was_collecting = gc.isenabled()
             gc.disable()  # Freeing another graph in the middle would invalidate the capture.
             try:
                 with torch.cuda.stream(self.stream):
-                    graph.capture_begin(self._first.pool() if self._first else None, capture_error_mode="thread_local")
+                    pool = self._first.pool() if self._first else None
+                    with torch.inference_mode(False), torch.no_grad():  # It makes tensors that later captures write.
+                        graph.capture_begin(pool, capture_error_mode="thread_local")
                     try:
                         work()
                     finally:

@@ -16,6 +16,7 @@ from ...hub_kernels.sampling.reference import draw
 from ...hub_kernels.sampling.state import OUTBOX_SLOTS
 from ..layers.cache import copy_cache
 from ..layers.ledger import MAX_STEP_TOKENS
+from .capture import capture_lock
 from .drafters import DraftHead, DraftWidth, PromptLookup
 from .request import Request
 from .transcript import Transcript
@@ -50,7 +51,9 @@ class DecodeLoop:
             drafting = (config.max_matching_ngram_size or 2) if config.prompt_lookup_num_tokens else "head"
         spare = 2 * (self.most_drafts + 1) - 1 if returns_cache else self.most_drafts
         self.spare = max(spare, cache.layers[0].ledger.spare)
-        self.session = model.sessions.take(model, rows, self.spare, drafting)
+        # A returned cache is a copy of the session's, so it must not inherit the room of a far longer job.
+        size = (request.prompt.shape[1] + RESERVED_AHEAD).bit_length() if returns_cache else None
+        self.session = model.sessions.take(model, rows, (self.spare, drafting, size))
         if drafting and self.session.drafter is None:
             self.session.drafter = DraftHead(model.new_draft_cache()) if drafting == "head" else PromptLookup(drafting)
 
@@ -144,7 +147,9 @@ class DecodeLoop:
             self.transcript.scores += (scores,)
         if self.raw_logits is not None:
             self.raw_logits += (logits,)
-        return draw(scores, bool(self.request.config.do_sample))[:, None].to(self.session.logits.device)
+        with capture_lock:
+            tokens = draw(scores, bool(self.request.config.do_sample))
+        return tokens[:, None].to(self.session.logits.device)
 
     def _launch_round(self) -> None:
         session, drafts = self.session, self.width.next() if self.most_drafts else 0

@@ -77,8 +77,9 @@ class Session:
     def reserve(self, tokens: int) -> None:
         if tokens > self.ledger.capacity:
             self.graphs.clear()
+            self.ledger.reserve(tokens)
             for cache in self.caches():
-                cache.layers[0].ledger.reserve(tokens)
+                cache.layers[0].ledger.reserve(self.ledger.capacity)
 
     def run(self, variant: Hashable, work: Callable[[], None]) -> None:
         """Does `work`: from its graph if there is one, else directly, and then captures it for the next time."""
@@ -100,9 +101,10 @@ class Session:
 class SessionPool(GraphStore):
     """A model's idle sessions. A running request holds its session alone, so threads share nothing."""
 
-    def take(self, model: Any, rows: int, spare: int, drafting: Hashable) -> Session:
+    def take(self, model: Any, rows: int, kind: Hashable) -> Session:
+        """Sessions serve requests of the same `rows` and `kind`."""
         recorder = self.recorder_for(model)
-        key = (recorder, rows, spare, drafting, torch.is_inference_mode_enabled())
+        key = (recorder, rows, kind, torch.is_inference_mode_enabled())
         with self.lock:
             return self.entries.pop(key, None) or Session(key, model.text_stack.prepare_cache(), rows, recorder)
 

@@ -86,6 +86,13 @@ def test_unmerged_expert_adapters_decode_from_a_graph(case, captures):
     assert len(captures) == 2 and not torch.equal(generate(adapted), before)
 
 
+def test_inference_mode_may_come_and_go():
+    model = load_model("minicpm-dense", "cuda")
+    with torch.inference_mode():
+        expected = [generate(model) for _ in range(2)]
+    assert all(torch.equal(generate(model), tokens) for tokens in expected)
+
+
 def test_a_hook_added_later_fires_on_every_step():
     model, calls = load_model("minicpm-dense", "cuda"), []
     generate(model)

@@ -27,6 +27,8 @@ def run_calls(preset, calls):
         ids = torch.zeros(rows, min(prompt, limit - step), dtype=torch.long, device="meta")
         cache = model(ids, logits_to_keep=1).cache
         logits = model(ids[:, :step], cache=cache).logits
+    with torch.enable_grad():
+        model.train().model(ids.new_zeros(1, 512)).last_hidden_state.sum().backward()
     return cache, logits
 
 

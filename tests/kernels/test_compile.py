@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-# Between them these launch every inference kernel, with the largest heads and every weight format.
+# Between them these launch the kernels of both passes, with the largest heads and every weight format.
 PRESETS = ["gpt-oss-20b", "mobius", "openpangu-ultra", "openpangu-r-72b"]
 
 
