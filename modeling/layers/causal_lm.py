@@ -14,6 +14,7 @@ from transformers.utils import can_return_tuple
 from ...hub_kernels.loss.op import head_loss
 from ..generation.report import kernel_report
 from ..generation.session import SessionPool
+from ..placement.paged import CheckedManager, batching_config, room_after
 from ..training.outputs import PendingLogits, TrainingOutput
 from ..training.targets import Layout, Targets, loss_divisor, next_token_table
 from ..training.trainable import Trainable
@@ -59,6 +60,19 @@ class CausalLM(FleetGenerationMixin, Trainable):
     def kernel_report(self) -> dict[str, str]:
         """Which backend each op uses and whether decoding is captured, with the reason wherever not."""
         return kernel_report(self)
+
+    def init_continuous_batching(
+        self, generation_config: Any = None, continuous_batching_config: Any = None, **kwargs: Any
+    ) -> Any:
+        settings = batching_config(self, continuous_batching_config)
+        manager = super().init_continuous_batching(generation_config, settings, **kwargs)
+        manager.__class__ = CheckedManager
+        return manager
+
+    def generate_batch(self, inputs: list[list[int]], *args: Any, **kwargs: Any) -> Any:
+        for prompt in inputs:  # Transformers would only log the manager's refusal, and return nothing.
+            room_after(prompt, self.text_stack.config)
+        return super().generate_batch(inputs, *args, **kwargs)
 
     @property
     def draft_loss_weight(self) -> float:

@@ -21,6 +21,13 @@ class FleetPreTrainedModel(Fp8Hooks, PlacementHooks, CheckpointNames, PreTrained
     _skip_keys_device_placement = ["cache"]
     _keys_to_ignore_on_load_unexpected = [r"rotary_emb\."]
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "peft_config" and isinstance(value, dict):  # PEFT's only word to a model that it has adapted.
+            from ..training.peft_checks import check_adapters
+
+            check_adapters(self, value)
+        super().__setattr__(name, value)
+
     def _init_weights(self, module: nn.Module) -> None:
         """Matrices are random, vectors zero, and a module's `initial_values` take precedence."""
         if type(module).__module__.startswith(("torch.", "transformers.")):

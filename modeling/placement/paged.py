@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import Cache, ContinuousBatchingConfig
+from transformers import Cache, ContinuousBatchingConfig, ContinuousBatchingManager
 
 from ...hub_kernels.operands import Rotation
 from ..layers.sequences import Sequences
@@ -83,3 +83,34 @@ def batching_config(model: Any, requested: ContinuousBatchingConfig | None) -> C
     settings.use_cuda_graph = False
     settings.max_blocks_per_request = 0  # Block tables are for flash attention's own paged kernel.
     return settings
+
+
+def room_after(prompt: list[int], config: Any) -> int:
+    """The most tokens that may follow the prompt. Raises if it cannot be run."""
+    limit = config.max_position_embeddings
+    if len(prompt) > limit:
+        raise ValueError(
+            f"A prompt of {len(prompt):,} tokens is past the model's context limit of {limit:,}. To run it all the "
+            "same, pass a larger `max_position_embeddings` to `from_pretrained`."
+        )
+    if len(prompt) == 0 or min(prompt) < 0 or max(prompt) >= config.vocab_size:
+        raise ValueError(f"A prompt must hold at least one id, and only ids from 0 to {config.vocab_size - 1}.")
+    return max(limit - len(prompt), 1)
+
+
+class CheckedManager(ContinuousBatchingManager):
+    """Refuses a bad prompt before it can fail the requests beside it, and ends each request at the context limit."""
+
+    def add_request(
+        self,
+        input_ids: list[int],
+        request_id: str | None = None,
+        max_new_tokens: int | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> str | None:
+        room = room_after(input_ids, self.model.config.get_text_config())
+        wanted = self.generation_config.max_new_tokens if max_new_tokens is None else max_new_tokens
+        return super().add_request(
+            input_ids, request_id, room if wanted is None else min(wanted, room), *args, **kwargs
+        )

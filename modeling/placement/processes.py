@@ -9,7 +9,7 @@ from transformers.utils import logging
 
 from ..layers.experts import StackedExperts
 
-logger = logging.get_logger(__name__)
+logger = logging.get_logger("transformers.fleetlm")
 
 NOT_FROM_PIPELINES = ("labels", "output_hidden_states", "output_attentions", "output_router_logits")
 

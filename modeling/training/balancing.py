@@ -4,8 +4,22 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from transformers.utils import logging
 
 from ...hub_kernels.operands import Routing
+
+logger = logging.get_logger("transformers.fleetlm")
+
+HEAVY_COEFFICIENT = 0.1  # Ten times the largest that is commonly trained with.
+
+
+def warn_of_heavy_balancing(coefficient: float) -> None:
+    """For a training step that returns router logits, which TRL's trainers ask for by default."""
+    if coefficient > HEAVY_COEFFICIENT:
+        logger.warning_once(
+            f"The config's `router_aux_loss_coef` is {coefficient}, at which the balancing loss can outweigh the "
+            "language loss. Unless the trainer has its own value, pass a smaller one to `from_pretrained`."
+        )
 
 
 def balancing_loss(router_logits: Sequence[Tensor], routing: Routing, attention_mask: Tensor | None) -> Tensor:

@@ -68,9 +68,7 @@ class ExpertLora(nn.Module, LoraLayer):
         self.scaling[adapter_name] = lora_alpha / (math.sqrt(r) if config.use_rslora else r)
         narrow, widen = nn.ParameterDict(), nn.ParameterDict()
         for name, weight in self._weights().items():
-            # Offloaded experts are on the meta device, but their adapters need real storage.
-            device = torch.device("cpu") if weight.data.is_meta else weight.data.device
-            a = torch.empty(len(weight.data), r, weight.columns, device=device, dtype=torch.float32)
+            a = weight.data.new_empty(len(weight.data), r, weight.columns, dtype=torch.float32)
             b = a.new_zeros(len(weight.data), weight.rows, r)
             # As PEFT initialises a linear module's factors.
             if config.init_lora_weights == "gaussian":

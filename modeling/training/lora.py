@@ -8,25 +8,16 @@ from torch import nn
 from transformers.utils import is_peft_available
 
 from ..layers.experts import StackedExperts
-from ..layers.fp8 import Fp8Linear, is_fp8
-from .expert_lora import MERGE_REFUSAL, ExpertLora, check_expert_options
+from ..layers.fp8 import Fp8Linear
+from .expert_lora import ExpertLora, check_expert_options
+from .peft_checks import Fp8Lora
 
 # The guard tells Transformers' remote-code loader that PEFT is optional.
 if is_peft_available():
     from peft import LoraConfig
-    from peft.tuners.lora import Linear as LinearLora
 
 EXPERTS = "experts"
 MAX_DEFAULT_EXPERT_VALUES = 1 << 28  # 4 GiB with float32 gradients and AdamW's two moments
-
-
-class Fp8Lora(LinearLora):
-    """PEFT's own layer, which on merging would only say that float8 cannot be added to."""
-
-    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
-        if is_fp8(self.get_base_layer()):
-            raise ValueError(MERGE_REFUSAL)
-        super().merge(safe_merge, adapter_names)
 
 
 def default_expert_rank(stacks: list[StackedExperts], rank: int) -> int:

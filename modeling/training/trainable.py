@@ -5,16 +5,18 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
-from torch import Tensor
-from transformers.utils import CONFIG_NAME, is_peft_available
+from torch import Tensor, nn
+from transformers.utils import CONFIG_NAME, is_peft_available, logging
 
 from ..layers.decoder import Decoder
 from ..layers.experts import Router
 from ..layers.pretrained import FleetPreTrainedModel
 from .balancing import balancing_loss
+
+logger = logging.get_logger("transformers.fleetlm")
 
 STORED_EXPERT = re.compile(r"(?P<stack>.*\.experts)\.(?P<expert>\d+)\.(?P<matrix>\w+)\.weight(?P<suffix>_scale_inv)?")
 TRAINER_CHECKPOINT = re.compile(r"(tmp-)?checkpoint-\d+")
@@ -28,6 +30,17 @@ def _respell_rope(config_file: Path) -> None:
         config_file.write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
+class ScaledEmbedding(nn.Embedding):
+    """Shares the weight of a text stack's embeddings, and gives what the stack takes as `inputs_embeds`."""
+
+    def __init__(self, stack: Decoder) -> None:
+        super().__init__(*stack.embed_tokens.weight.shape, device="meta")
+        self.weight, self.embed = stack.embed_tokens.weight, stack.embed
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.embed(input.reshape(1, -1)).view(*input.shape, -1)
+
+
 class Trainable(FleetPreTrainedModel):
     """A head on a base model. A family's subclass names its `base_class`."""
 
@@ -38,6 +51,21 @@ class Trainable(FleetPreTrainedModel):
     def text_stack(self) -> Decoder:
         base: Any = self.model
         return getattr(base, "language_model", base)
+
+    @property
+    def embeddings(self) -> nn.Module | None:
+        """Where PEFT's prompt learning looks first. It would otherwise embed the text without MiniCPM's scale."""
+        stack = self.text_stack
+        return None if stack.embedding_scale == 1 else nn.ModuleDict({"word_embeddings": ScaledEmbedding(stack)})
+
+    def train(self, mode: bool = True) -> Self:
+        is_packed = self.config.packed_weights or self.config.get_text_config().packed_weights
+        if mode and is_packed and not hasattr(self, "peft_config"):
+            logger.warning_once(
+                "This model's packed matrices are frozen, so only its other weights will train. Adapt them with "
+                "`model.lora_config()`, or call `model.dequantize()` to train them in full."
+            )
+        return super().train(mode)
 
     def balancing_loss(self, router_logits: tuple[Tensor, ...], attention_mask: Tensor | None) -> Tensor:
         router = next(module for module in self.text_stack.modules() if isinstance(module, Router))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import HRAConfig, KasaConfig, LoraConfig, OFTConfig, PeftModel, get_peft_model
 
 from tests.cases import assert_close, random_ids
 from tests.conversion.folders import load, read_weights
@@ -55,12 +55,32 @@ def test_pefts_own_config_works_and_cannot_lose_an_update(options, safe_merge, f
     )
     expected = wide(IDS).logits
     assert_close(model(IDS).logits, expected, 1e-3)
-    with pytest.raises(RuntimeError, match="Float8"):
+    with pytest.raises(ValueError, match=r"dequantize\(\)"):
         model.merge_and_unload(safe_merge=safe_merge)
     assert fp8_values(model.parameters())
     assert_close(model(IDS).logits, expected, 1e-3)
     model.dequantize()
     assert_close(model.merge_and_unload(safe_merge=safe_merge)(IDS).logits, expected, 1e-3)
+
+
+@pytest.mark.parametrize(
+    "make_config",
+    [
+        lambda model: model.lora_config(init_lora_weights="orthogonal"),
+        lambda model: model.lora_config(init_lora_weights="pissa"),
+        lambda _: LoraConfig(target_modules=["q_proj"], init_lora_weights="orthogonal"),
+        lambda _: LoraConfig(target_modules=["q_proj"], kasa_config=KasaConfig()),
+        lambda _: LoraConfig(target_modules=["q_proj"], modules_to_save=["down_proj"]),
+        lambda _: OFTConfig(target_modules=["q_proj"], oft_block_size=8),
+        lambda _: HRAConfig(target_modules=["q_proj"]),
+    ],
+)
+def test_what_would_misread_the_weights_needs_them_unpacked(make_config, folders):
+    packed, _ = folders("minicpm-dense")
+    with pytest.raises(ValueError, match=r"dequantize\(\)"):
+        adapted(packed, make_config)
+    model = load(packed).dequantize()
+    assert get_peft_model(model, make_config(model))(IDS).logits.isfinite().all()
 
 
 def test_target_parameters_are_refused_rather_than_left_untrained(folders):

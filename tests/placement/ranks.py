@@ -122,6 +122,19 @@ def data_parallel(folder, name):
     assert_same_gradients(model, single)
 
 
+def balancing_loss_counts_once(folder):
+    """Each process has half of the update's identical rows, and scales its loss as `Trainer` does."""
+    ids = random_ids(1, 9).expand(4, -1)
+    for name in WITH_EXPERTS:
+        model, single = load(folder, name).train(), load(folder, name).train()
+        for config in (model.text_stack.config, single.text_stack.config):
+            config.output_router_logits, config.router_aux_loss_coef = True, 0.5
+        wrapped = DistributedDataParallel(model)
+        (2 * wrapped(ids[:2], labels=ids[:2], num_items_in_batch=32).loss).backward()
+        single(ids, labels=ids).loss.backward()
+        assert_same_gradients(model, single)
+
+
 def sampling_agrees(folder):
     model = load(folder, "minicpm", tp_size=2)
     torch.manual_seed(dist.get_rank())
@@ -215,6 +228,7 @@ for _wrapper in ("ddp", "fsdp+ep"):
         f"{name} idle {_wrapper}": partial(disjoint_experts, name=name, wrapper=_wrapper) for name in WITH_EXPERTS
     }
 for _check in (
+    balancing_loss_counts_once,
     sampling_agrees,
     drafts_under_tensor_parallelism,
     half_precision_fsdp,

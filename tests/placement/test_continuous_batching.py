@@ -47,6 +47,19 @@ def test_says_why_not(name, overrides, settings, reason):
         generate_batch(tiny_model(name, **overrides), **settings)
 
 
+def test_requests_end_at_the_context_limit():
+    model = tiny_model("minicpm", max_position_embeddings=23)
+    assert [len(tokens) for tokens in generate_batch(model)] == [6, 2, 6]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reason"), [([20] * 24, "context limit"), ([], "at least one"), ([256], "0 to 255")]
+)
+def test_bad_prompt_raises(prompt, reason):
+    with pytest.raises(ValueError, match=reason):
+        tiny_model("minicpm", max_position_embeddings=23).generate_batch([PROMPTS[0], prompt])
+
+
 def test_offloaded_model_is_refused():
     with pytest.raises(ValueError, match="split or offloaded"):
         generate_batch(accelerate.cpu_offload(tiny_model("minicpm"), torch.device("cpu")))

@@ -1,8 +1,9 @@
 import copy
 
+import accelerate
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 
 import fleetlm
 from fleetlm.hub_kernels.backend import recorded_choices
@@ -83,16 +84,59 @@ def test_merging_into_packed_experts_raises_and_loses_nothing():
     assert_close(model.merge_and_unload()(IDS).logits, expected)
 
 
-def test_adapters_load_onto_offloaded_experts(tmp_path):
-    model, adapter = adapted("gpt-oss"), tmp_path / "adapter"
-    model.save_pretrained(adapter)
-    tiny_model("gpt-oss").save_pretrained(tmp_path / "base")
-    placement = {"max_memory": {"cpu": "70KB"}, "offload_folder": tmp_path / "offload"}
-    devices = {"model": "disk", "lm_head": "cpu"}
-    base = tiny_class("gpt-oss").from_pretrained(tmp_path / "base", device_map=devices, **placement)
-    offloaded = PeftModel.from_pretrained(base, adapter, config=base.lora_config(adapter), **placement)
-    assert base.model.layers[1].mlp.experts.base_layer.down_proj_blocks.is_meta
-    assert_close(offloaded(input_ids=IDS).logits, model(input_ids=IDS).logits)
+@pytest.mark.parametrize("name", ["openpangu-embedded", "gpt-oss", "mobius"])
+def test_peft_cannot_rewrite_a_checkpoint_that_is_offloaded_to_disk(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    adapted(name).save_pretrained("adapter")
+    tiny_model(name).save_pretrained("base")
+    stored = (tmp_path / "base/model.safetensors").read_bytes()
+    placement = {"max_memory": {"cpu": "70KB"}, "offload_folder": "offload"}
+    base = tiny_class(name).from_pretrained("base", device_map="auto", **placement)
+    with pytest.raises(ValueError, match="offloaded"):
+        PeftModel.from_pretrained(base, "adapter", config=base.lora_config("adapter"), **placement)
+    assert (tmp_path / "base/model.safetensors").read_bytes() == stored
+
+
+@pytest.mark.parametrize("name", ["minicpm", "mobius"])
+def test_adapters_go_on_before_offloading(name):
+    base = accelerate.cpu_offload(tiny_model(name), torch.device("cpu"))
+    with pytest.raises(ValueError, match="offloaded"):
+        get_peft_model(base, base.lora_config())
+    model = adapted(name)
+    expected = model(input_ids=IDS).logits
+    assert_close(accelerate.cpu_offload(model, torch.device("cpu"))(input_ids=IDS).logits, expected)
+
+
+@pytest.mark.parametrize("target", ["down_proj", "1.mlp.experts.gate_up_proj"])
+def test_target_parameters_on_packed_experts_raise(target):
+    with pytest.raises(ValueError, match="packed"):
+        get_peft_model(tiny_model("gpt-oss"), LoraConfig(target_modules="all-linear", target_parameters=[target]))
+
+
+def test_a_config_that_skips_the_experts_is_reported(warnings_logged):
+    adapted("minicpm-moe", expert_rank=0)
+    get_peft_model(tiny_model("minicpm"), LoraConfig(target_modules="all-linear"))
+    assert not warnings_logged
+    get_peft_model(tiny_model("minicpm-moe"), LoraConfig(target_modules="all-linear"))
+    assert "routed experts" in warnings_logged[0]
+
+
+def test_frozen_packed_weights_are_reported(warnings_logged):
+    adapted("gpt-oss").train()
+    tiny_model("gpt-oss").dequantize().train()
+    assert not warnings_logged
+    tiny_model("gpt-oss").train()
+    assert "frozen" in warnings_logged[0]
+
+
+def test_prompt_tuning_sees_scaled_embeddings():
+    base, virtual = tiny_model("minicpm"), IDS[:1, :3]
+    expected = base(torch.cat([virtual.expand(2, -1), IDS], dim=1)).logits
+    config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, prompt_tuning_init="SAMPLE_VOCAB")
+    model = get_peft_model(base, config)
+    model.prompt_encoder["default"].embedding.weight.data = base.text_stack.embed(virtual)[0]
+    assert_close(model(input_ids=IDS).logits, expected)
+    assert torch.equal(model.generate(input_ids=IDS, max_new_tokens=1)[:, -1], expected[:, -1].argmax(-1))
 
 
 def test_two_adapters_merge_and_unmerge():

@@ -147,6 +147,16 @@ def test_packed_sft_makes_the_update_of_a_padded_trainer(name, tmp_path):
     assert_same_tensors(trainer.model.state_dict(), expected)
 
 
+@pytest.mark.parametrize("name", ["gpt-oss", "mobius"])
+def test_sft_counts_its_balancing_loss_once_an_update(name, tmp_path):
+    rows = rows_of([9] * 4, [0] * 4)
+    expected = weights_after(training_model(name), rows, tmp_path)
+    batching = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
+    trainer = sft_trainer(tiny_model(name, router_aux_loss_coef=0.5), rows, tmp_path, **batching)
+    trainer.train()
+    assert_same_tensors(trainer.model.state_dict(), expected)
+
+
 @pytest.mark.parametrize("name", WITH_EXPERTS)
 def test_sft_trains_expert_adapters(name, tmp_path):
     model, rows = tiny_model(name), rows_of([9, 4])
