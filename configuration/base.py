@@ -10,7 +10,6 @@ from transformers import PreTrainedConfig
 from .export import export_code, flat_name
 from .packing import Packing, read_packing
 from .validation import (
-    MAX_LABELS,
     MAX_LAYERS,
     MAX_SIZE,
     check_annotated,
@@ -19,6 +18,7 @@ from .validation import (
     check_multiple,
     check_number,
     check_rope,
+    check_section,
     read_config_file,
     report_near_misses,
 )
@@ -81,15 +81,17 @@ class FleetConfig(PreTrainedConfig):
         self.check()
 
     def _check_keys(self, extra: dict[str, Any]) -> None:
+        check_section(extra)
         fields = {field.name for field in dataclasses.fields(self)} - STOCK_FIELDS
         report_near_misses(extra, [*fields, *self.attribute_map, *self.other_keys])
         for key in extra:
             if key == "packed_weights" or (hasattr(type(self), key) and not hasattr(PreTrainedConfig, key)):
                 raise ValueError(f"The config key `{key}` cannot be set: this code works it out itself. Remove it.")
         for section in self.sub_configs:
-            if not isinstance(getattr(self, section), dict | PreTrainedConfig | None):
-                raise ValueError(f"`{section}` is {getattr(self, section)!r}; it must be an object.")
-        check_integer("num_labels", extra.get("num_labels") or 1, 1, MAX_LABELS)
+            if isinstance(values := getattr(self, section), dict):
+                check_section(values)
+            elif not isinstance(values, PreTrainedConfig | None):
+                raise ValueError(f"`{section}` is {values!r}; it must be an object.")
         dtype = self.dtype or extra.get("torch_dtype")
         if isinstance(dtype, str) and not isinstance(getattr(torch, dtype, None), torch.dtype):
             check_choice("dtype", dtype, DTYPES)
@@ -127,6 +129,14 @@ class FleetConfig(PreTrainedConfig):
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Self:
+        # Transformers only warns, and the families share enough tensor names to load and compute nonsense.
+        stored_type, names = config_dict.get("model_type"), config_dict.get("architectures") or []
+        is_ours = any(name in names for name in cls.auto_classes.values())
+        if cls.auto_classes and stored_type and stored_type != cls.model_type and not is_ours:
+            raise ValueError(
+                f"`model_type` is {stored_type!r}, but {cls.__name__} is for {cls.model_type!r}. Use that type's "
+                "own class, or import a Llama checkpoint with `fleetlm convert --to`."
+            )
         # Transformers would set overrides after construction, where nothing checks them.
         return super().from_dict(cls.apply_overrides(config_dict, kwargs), **kwargs)
 
@@ -216,7 +226,7 @@ class DecoderConfig(FleetConfig):
 
     def take_edits(self) -> None:
         if "rope_theta" in vars(self):
-            self.rope_parameters = self.rope | {"rope_theta": vars(self).pop("rope_theta")}
+            self.rope_parameters = self.rope | {"rope_theta": self.__dict__.pop("rope_theta")}
         if layer_types := getattr(self, "layer_types", None):
             self.layer_types: list[str] | None = layer_types[: self.num_hidden_layers]
         super().take_edits()

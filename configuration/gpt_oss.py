@@ -50,6 +50,8 @@ class GptOssConfig(DecoderConfig):
         return self.sliding_window if (self.layer_types or [])[layer] == "sliding_attention" else None
 
     def complete(self, extra: dict[str, Any]) -> None:
+        if "rope_ntk_alpha" in extra and not self.architectures:
+            raise ValueError("This config is in OpenAI's original layout. Run `fleetlm convert` on its folder first.")
         if self.rope_parameters is None and "rope_scaling" not in extra:
             self.rope_parameters = dict(PUBLISHED_ROPE)
         super().complete(extra)

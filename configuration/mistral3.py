@@ -6,7 +6,7 @@ from transformers import PixtralVisionConfig
 from transformers.activations import ACT2FN
 
 from .base import DecoderConfig, FleetConfig
-from .validation import check_choice, check_integer, check_tower
+from .validation import MAX_HEAD_SIZE, check_choice, check_integer, check_tower
 
 
 class Mistral3TextConfig(DecoderConfig):
@@ -70,6 +70,7 @@ class Mistral3Config(FleetConfig):
     def check(self) -> None:
         check_choice("projector_hidden_act", self.projector_hidden_act, ACT2FN)
         check_tower(self.vision_config, "num_hidden_layers", ["num_attention_heads", "num_channels"])
+        check_integer("vision_config.head_dim", self.vision_config.head_dim, 2, MAX_HEAD_SIZE)
         depth = self.vision_config.num_hidden_layers
         check_integer("vision_feature_layer", self.vision_feature_layer, -depth - 1, depth)
         if self.encoder_layers is not None:

@@ -15,9 +15,10 @@ from transformers.activations import ACT2FN
 # Far above any real model, and low enough that a broken file is refused before it costs time or memory.
 MAX_CONFIG_BYTES = 4 << 20
 MAX_CONFIG_DEPTH = 16
+MAX_CONFIG_KEYS = 1024
 MAX_LAYERS = 1024
 MAX_EXPERTS = 32768
-MAX_LABELS = 1 << 20
+MAX_LABELS = 1 << 16
 MAX_HEAD_SIZE = 1 << 16
 MAX_SIZE = 1 << 30
 
@@ -51,6 +52,13 @@ def read_config_file(path: str | os.PathLike[str], max_bytes: int = MAX_CONFIG_B
     if level:
         raise too_deep
     return values
+
+
+def check_section(values: dict[str, Any]) -> None:
+    """What must hold before a config class sees these values, since it does work for each key and each label."""
+    if len(values) > MAX_CONFIG_KEYS:
+        raise ValueError(f"A section of the config has {len(values):,} keys; it may have at most {MAX_CONFIG_KEYS:,}.")
+    check_integer("num_labels", values.get("num_labels") or 1, 1, MAX_LABELS)
 
 
 def check_choice(field: str, value: object, allowed: Collection[object]) -> None:

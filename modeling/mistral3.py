@@ -112,7 +112,8 @@ class Mistral3ForConditionalGeneration(Mistral3PreTrainedModel, CausalLM):
         else:
             self.lm_head = None  # type: ignore[assignment]
 
-    def forward(  # type: ignore[override]
+    @accepts_old_cache_name
+    def forward(
         self,
         input_ids: Tensor | None = None,
         pixel_values: Tensor | None = None,
@@ -129,7 +130,6 @@ class Mistral3ForConditionalGeneration(Mistral3PreTrainedModel, CausalLM):
     ) -> MoeCausalLMOutputWithPast:
         """Spelt out, because `generate` and `Trainer` pass on only the arguments that they find here."""
         kwargs.update(pixel_values=pixel_values, image_sizes=image_sizes, mm_encoder_outputs=mm_encoder_outputs)
-        cache = kwargs.pop("past_key_values", cache)
         return super().forward(
             input_ids, attention_mask, position_ids, cache, inputs_embeds, labels, use_cache, logits_to_keep, **kwargs
         )

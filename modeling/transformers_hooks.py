@@ -23,6 +23,7 @@ from .generation.request import Request
 from .layers.cache import ledger_of
 from .layers.fp8 import SCALE_SUFFIX, is_fp8
 from .layers.strict_loading import (
+    check_missing,
     check_shapes,
     check_stored_experts,
     marked_generation_config,
@@ -115,8 +116,11 @@ class CheckpointNames(PreTrainedModel):
     def _finalize_model_loading(model: PreTrainedModel, load_config: Any, loading_info: Any) -> Any:
         if not load_config.ignore_mismatched_sizes:
             check_shapes(loading_info.mismatched_keys)
-        # Unused tensors stay out of the log: `check_loaded_tensors` raises unless they are unused on purpose.
         model._adjust_missing_and_unexpected_keys(loading_info)
+        # Before missing tensors are given memory and random values. Tied ones may yet be found, so they wait.
+        tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
+        check_missing(model, loading_info.missing_keys - tied, load_config.pretrained_model_name_or_path)
+        # Unused tensors stay out of the log: `check_loaded_tensors` raises unless they are unused on purpose.
         unused, loading_info.unexpected_keys = loading_info.unexpected_keys, set()
         loading_info = PreTrainedModel._finalize_model_loading(model, load_config, loading_info)
         loading_info.unexpected_keys = unused

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from transformers import LlamaConfig
 
-from ...configuration.validation import MAX_HEAD_SIZE, MAX_LAYERS, check_integer, check_number
+from ...configuration.validation import MAX_HEAD_SIZE, MAX_LAYERS, check_integer, check_number, check_section
 from .layout import Layout, Values
 from .published import architecture_of
 
@@ -84,6 +84,7 @@ def llama_layout(target: str) -> Layout:
         if values.get("is_causal") is False:
             raise _refusal("`is_causal`", "only causal models are imported")
         check_integer("num_hidden_layers", values.get("num_hidden_layers", 1), 1, MAX_LAYERS)
+        check_section(values)
         llama = LlamaConfig(**values)  # It knows the defaults and the older spellings.
         shared = {field: getattr(llama, field) for field in SHARED_FIELDS}
         formats = {key: values[key] for key in ("dtype", "torch_dtype", "quantization_config") if key in values}

@@ -136,14 +136,16 @@ def report_unquantised_experts(model: PreTrainedModel, quantizer: Any) -> None:
         )
 
 
-def check_loaded_tensors(model: PreTrainedModel, report: dict[str, Any], source: Source, arguments: dict) -> None:
-    missing = [name for name in report["missing_keys"] if not NEW_TASK_HEAD.search(name)]
-    if missing:
+def check_missing(model: PreTrainedModel, names: Iterable[str], source: Source) -> None:
+    if missing := [name for name in names if not NEW_TASK_HEAD.search(name)]:
         raise ValueError(
             f"The checkpoint {source} lacks tensors that its config calls for: {listed(missing)}."
             + _draft_head_hint(model.config.get_text_config(), missing)
         )
 
+
+def check_loaded_tensors(model: PreTrainedModel, report: dict[str, Any], source: Source, arguments: dict) -> None:
+    check_missing(model, report["missing_keys"], source)
     own_heads = {name for name, _ in model.named_children()}
     unexplained = {
         name for name in report["unexpected_keys"] if not (head := OPTIONAL_HEADS.search(name)) or head[2] in own_heads

@@ -121,7 +121,8 @@ class InternS2MobiusForConditionalGeneration(InternS2MobiusPreTrainedModel, Draf
         assert self.mtp is not None
         return self.mtp(hidden, next_embeddings, tokens)
 
-    def forward(  # type: ignore[override]
+    @accepts_old_cache_name
+    def forward(
         self,
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
@@ -142,7 +143,6 @@ class InternS2MobiusForConditionalGeneration(InternS2MobiusPreTrainedModel, Draf
         """`mm_token_type_ids` is accepted because processors send it; the ids already say the same."""
         kwargs.update(pixel_values=pixel_values, image_grid_thw=image_grid_thw, mm_encoder_outputs=mm_encoder_outputs)
         kwargs.update(pixel_values_videos=pixel_values_videos, video_grid_thw=video_grid_thw)
-        cache = kwargs.pop("past_key_values", cache)
         return super().forward(
             input_ids, attention_mask, position_ids, cache, inputs_embeds, labels, use_cache, logits_to_keep, **kwargs
         )

@@ -84,3 +84,10 @@ def test_placement_on_devices_that_need_not_exist(tmp_path, command):
     loads = [float(size) for size in re.findall(r"^GPU \d: ([\d.]+) GB", out, re.MULTILINE)]
     assert len(loads) == 2 and max(loads) < 30 and sum(loads) == pytest.approx(48.02, abs=0.02)
     assert "such as 0=24GB" in command("inspect", tmp_path, "--devices", "two").err
+
+
+def test_a_byte_order_mark_is_named(tmp_path, command):
+    path = copy_case("minicpm-dense", tmp_path / "marked") / "config.json"
+    path.write_text(path.read_text(), encoding="utf-8-sig")
+    status, _, err = command("inspect", path.parent)
+    assert status == 0 and "config.json has a byte-order mark" in err

@@ -7,7 +7,8 @@ import pytest
 import torch
 import transformers
 
-from tests.cases import assert_close, random_ids
+import fleetlm
+from tests.cases import REFERENCE, assert_close, random_ids
 from tests.families.oracles import left_padding
 from tests.tiny import randomize, tiny_class, tiny_config, tiny_model
 
@@ -40,6 +41,14 @@ def test_wrong_edits_to_a_config_are_refused(name, edits, message):
 @pytest.mark.parametrize("edits", [{"rope_theta": 5.0}, {"num_hidden_layers": 1}])
 def test_edits_to_a_config_take_effect(name, edits):
     assert_close(built_after_edits(name, **edits)(IDS).logits, tiny_model(name, **edits)(IDS).logits)
+
+
+def test_a_checkpoint_of_another_kind_is_refused(tmp_path):
+    transformers.LlamaConfig().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"`model_type` is 'llama'.*convert --to"):
+        fleetlm.MiniCPMForCausalLM.from_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="original layout"):
+        fleetlm.GptOssForCausalLM.from_pretrained(REFERENCE / "gpt-oss-mxfp4" / "original")
 
 
 def test_an_appended_layer_runs_once_it_is_numbered():

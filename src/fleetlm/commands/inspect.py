@@ -1,6 +1,8 @@
 """Show a checkpoint's family, sizes, memory needs and faults, without loading its weights."""
 
 import argparse
+import codecs
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -86,6 +88,9 @@ def run(arguments: argparse.Namespace) -> int:
     tensors = {} if is_remote else checkpoint.read_tensors(faults)
     if checkpoint.layout is PUBLISHED and not source.repo_id:
         faults.extend(missing_code(source.folder, source.read_json("config.json").get("auto_map")))
+    if checkpoint.layout is PUBLISHED and source.path("config.json").read_bytes().startswith(codecs.BOM_UTF8):
+        message = "config.json has a byte-order mark, so the Auto classes call it invalid. Converting removes it."
+        warnings.warn(message, stacklevel=1)
 
     dtype = main_dtype(tensors)
     rows = dict(_size_rows(checkpoint, tensors, dtype, arguments.context))
