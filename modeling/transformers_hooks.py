@@ -30,7 +30,6 @@ from .layers.strict_loading import (
     report_unquantised_experts,
     stored_tensors,
 )
-from .placement.paged import batching_config
 
 CACHE_IMPLEMENTATIONS = (None, "dynamic", "static")
 
@@ -133,12 +132,6 @@ class FleetGenerationMixin(GenerationMixin):
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self.sessions.clear()  # `.to()` and its kin: graphs would be stale, and their memory is wanted back.
         return super()._apply(*args, **kwargs)
-
-    def init_continuous_batching(
-        self, generation_config: Any = None, continuous_batching_config: Any = None, **kwargs: Any
-    ) -> Any:
-        settings = batching_config(self, continuous_batching_config)
-        return super().init_continuous_batching(generation_config, settings, **kwargs)
 
     def adjust_generation_fn(
         self, generation_config: Any, from_auto_class: bool, from_pipeline: Any, source: Any, **kwargs: Any

@@ -13,6 +13,7 @@ from transformers.utils.deprecation import deprecate_kwarg
 from ...configuration.base import DecoderConfig
 from ..generation.prefill_graphs import PrefillGraphs
 from ..placement.paged import PagedTokens, is_paged
+from ..training.balancing import warn_of_heavy_balancing
 from ..training.idle import with_idle_gradients
 from .block import Block
 from .cache import RingLayer, ledger_of, take_over
@@ -179,6 +180,8 @@ class Decoder(FleetPreTrainedModel):
         if self.training and torch.is_grad_enabled():
             usage = input_ids is not None, kwargs.get("trains_draft_head", False)
             outputs.last_hidden_state = with_idle_gradients(outputs.last_hidden_state, self, *usage)
+            if outputs.router_logits:
+                warn_of_heavy_balancing(config.router_aux_loss_coef)
         return outputs
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
