@@ -1,7 +1,7 @@
 """The language head on top of a text stack."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +20,9 @@ from ..training.targets import Layout, Targets, loss_divisor, next_token_table
 from ..training.trainable import Trainable
 from ..transformers_hooks import FleetGenerationMixin
 from .decoder import accepts_old_cache_name
+from .fp8 import Fp8Linear
 from .linear import Fused, apply_output, weights_of
+from .plain import check_unpackable
 
 
 class CausalName(str):
@@ -56,6 +58,15 @@ class CausalLM(FleetGenerationMixin, Trainable):
 
     def head(self, hidden: Tensor) -> Tensor:
         return apply_output(hidden, self.lm_head, Fused(scale=self.logit_factor))
+
+    def train(self, mode: bool = True) -> Self:
+        """Unpacks an FP8 head, which stays frozen: TRL's trainers would multiply by its numbers without the scales."""
+        head: nn.Module = self.lm_head
+        if mode and isinstance(head, Fp8Linear):
+            check_unpackable([head])
+            head.unpack_fp8(self.dtype)
+            head.weight.requires_grad_(False)
+        return super().train(mode)
 
     def kernel_report(self) -> dict[str, str]:
         """Which backend each op uses and whether decoding is captured, with the reason wherever not."""

@@ -107,6 +107,14 @@ class Experts(StackedExperts):
         return weight._replace(scales=halves.flatten(1, 2), block=(lower, columns))
 
 
+def fusable_operand(experts: StackedExperts, x: Tensor) -> ExpertWeights | None:
+    """The weights, if the op may read them instead of calling the module."""
+    if not is_plain(experts, StackedExperts) or experts.implementation != "auto":
+        return None
+    operand = experts.operand()
+    return operand if operand.down.data.device == x.device else None
+
+
 class Mixture(Branch):
     """A feed-forward branch made of experts. Families name its parts and pass them to `mix`."""
 
@@ -130,22 +138,20 @@ class Mixture(Branch):
             tokens.router_logits.append(logits)
         ids, weights = route(logits, getattr(router, "base_layer", router).routing, choice_bias)
 
-        can_fuse = is_plain(experts, StackedExperts)
-        if not can_fuse and is_only_offloaded(experts) and ids.numel() <= experts_at_once(experts):
+        operand = fusable_operand(experts, x)
+        if operand is None and is_only_offloaded(experts) and ids.numel() <= experts_at_once(experts):
             experts, ids = fetch_chosen(experts, ids)
-            can_fuse = is_plain(experts, StackedExperts)
-        can_fuse = can_fuse and experts.implementation == "auto"
-        can_fuse = can_fuse and next(experts.parameters()).device == x.device
+            operand = fusable_operand(experts, x)
         shared_operand = None
-        if can_fuse and shared is not None and is_plain(shared, GatedMLP):
+        if operand is not None and shared is not None and is_plain(shared, GatedMLP):
             if matrices := weights_of([shared.gate_proj, shared.up_proj, shared.down_proj], x):
                 shared_operand = SharedExpert(matrices[0], matrices[1], matrices[2], gate[0] if gate else None)
         if shared is not None and shared_operand is None:
             extra = shared(rms_norm(x, fused.norm))
             residual = add_scaled(residual, torch.sigmoid(gate[0]) * extra if gate else extra, fused.scale)
 
-        if can_fuse:
-            out = routed_experts(x, ids, weights, experts.operand(), shared_operand, fused.norm, residual, fused.scale)
+        if operand is not None:
+            out = routed_experts(x, ids, weights, operand, shared_operand, fused.norm, residual, fused.scale)
         else:
             out = add_scaled(residual, experts(rms_norm(x, fused.norm), ids, weights).to(x.device), fused.scale)
         return out.view(shape)

@@ -29,12 +29,12 @@ def default_expert_rank(stacks: list[StackedExperts], rank: int) -> int:
     return rank
 
 
-def _idle_paths(model: Any) -> list[str]:
-    """The parts that a step on text does not run: vision, and a draft head without a loss."""
+def _idle_paths(model: Any, includes_vision: bool) -> list[str]:
+    """The parts that a step does not run: a draft head without a loss, and on text the vision parts."""
     stack = model.text_stack
     trains_draft_head = getattr(model, "draft_loss_weight", 0) > 0
     idle = [] if trains_draft_head else [*stack.layers[stack.depth :], getattr(model, "mtp", None)]
-    if stack is not model.model:
+    if includes_vision and stack is not model.model:
         idle += [child for child in model.model.children() if child is not stack]
     return [name for name, module in model.named_modules() if any(module is part for part in idle)]
 
@@ -65,20 +65,19 @@ def new_lora_config(model: Any, expert_rank: int | None, options: dict[str, Any]
     if expert_rank is not None and (type(expert_rank) is not int or expert_rank < 0):
         raise ValueError(f"`expert_rank` is {expert_rank!r}; it must be a positive integer, or 0 for none.")
     config = LoraConfig(**options)
-    idle = _idle_paths(model)
+    has_default_targets = config.target_modules in (None, "all-linear")
+    idle = _idle_paths(model, includes_vision=has_default_targets)
     prefixes = tuple(f"{path}." for path in idle)
     used = {name: module for name, module in model.named_modules() if not name.startswith(prefixes)}
     stacks = [module for module in used.values() if isinstance(module, StackedExperts)]
 
-    if config.target_modules in (None, "all-linear"):
+    if has_default_targets:
         linears = (name for name, module in used.items() if isinstance(module, nn.Linear) and module.out_features > 1)
         # A module that already has an adapter is known by its wrapper's name.
         paths = (name.removesuffix(".base_layer") for name in linears if ".layers." in name and ".lora_" not in name)
         config.target_modules = {path.rpartition(".")[2] for path in paths}
-    if idle and options.get("target_modules") in (None, "all-linear"):
+    if idle:
         _exclude(config, rf"{_as_pattern(idle)}\..*")
-    elif stacks and any(isinstance(part, StackedExperts) for path in idle for part in used[path].modules()):
-        _exclude(config, rf"{_as_pattern(idle)}\..*\.{EXPERTS}")
     if stacks and expert_rank != 0 and not config.target_parameters:
         _add_experts(config, expert_rank or default_expert_rank(stacks, config.r))
     return with_expert_layer(config)

@@ -34,7 +34,7 @@ class ScaledEmbedding(nn.Embedding):
     """Shares the weight of a text stack's embeddings, and gives what the stack takes as `inputs_embeds`."""
 
     def __init__(self, stack: Decoder) -> None:
-        super().__init__(*stack.embed_tokens.weight.shape, device="meta")
+        super().__init__(stack.config.vocab_size, stack.config.hidden_size, device="meta")
         self.weight, self.embed = stack.embed_tokens.weight, stack.embed
 
     def forward(self, input: Tensor) -> Tensor:

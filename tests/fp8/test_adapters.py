@@ -3,10 +3,11 @@
 import pytest
 import torch
 from peft import HRAConfig, KasaConfig, LoraConfig, OFTConfig, PeftModel, get_peft_model
+from trl.trainer.utils import add_fused_lm_head
 
 from tests.cases import assert_close, random_ids
 from tests.conversion.folders import load, read_weights
-from tests.fp8.checkpoints import fp8_values
+from tests.fp8.checkpoints import PROJECTIONS, fp8_values
 
 IDS = random_ids(2, 9)
 
@@ -96,6 +97,13 @@ def test_transformers_loads_an_adapter_onto_packed_weights(folders, tmp_path):
     model = load(packed)
     model.load_adapter(tmp_path)
     assert_close(model(IDS).logits, tuned(IDS).logits)
+
+
+def test_trl_gets_the_values_of_a_packed_head(folders):
+    packed, decoded = folders("openpangu-embedded", names=rf"{PROJECTIONS}|lm_head\.weight$")
+    model = load(packed)
+    add_fused_lm_head(model)
+    assert_close(model.train()(IDS, labels=IDS, fused_lm_head=True).loss, load(decoded)(IDS, labels=IDS).loss)
 
 
 def test_a_trainer_can_resume_from_the_published_names(folders):

@@ -66,6 +66,12 @@ def test_own_targets_keep_the_experts(targets, expert_rank, expected):
     assert {name.rpartition(".")[2] for name in model.targeted_module_names} == expected
 
 
+def test_own_targets_leave_an_idle_draft_head_alone():
+    model = adapted("openpangu-ultra", target_modules=["embed_tokens", "o_proj"], expert_rank=0)
+    layers = [f"model.layers.{index}.self_attn.o_proj" for index in range(2)]
+    assert model.targeted_module_names == ["model.embed_tokens", *layers]
+
+
 @pytest.mark.parametrize(("family", "rank"), [("InternS2MobiusForCausalLM", 4), ("GptOssForCausalLM", 16)])
 def test_default_expert_rank_at_full_size(family, rank):
     model_class = getattr(fleetlm, family)

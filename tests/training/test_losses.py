@@ -194,3 +194,12 @@ def test_classifier_problem_types():
     assert_close(outputs.loss, F.binary_cross_entropy_with_logits(outputs.logits, values))
     with pytest.raises(ValueError, match="`labels` holds 2, but the classifier has the ids 0 to 1"):
         classifier("minicpm", num_labels=2)(ids, labels=torch.tensor([0, 2]))
+
+
+@pytest.mark.parametrize(
+    ("coefficient", "balances", "warns"), [(0.9, True, True), (0.9, False, False), (0.01, True, False)]
+)
+def test_a_heavy_balancing_loss_is_reported(coefficient, balances, warns, warnings_logged):
+    stack = tiny_model("minicpm-moe", router_aux_loss_coef=coefficient).train().model  # all that TRL calls
+    stack(random_ids(1, 5), output_router_logits=balances)
+    assert any("router_aux_loss_coef" in message for message in warnings_logged) == warns

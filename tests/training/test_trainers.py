@@ -14,6 +14,7 @@ from tests.tiny import NAMES, WITH_DRAFT_HEAD, WITH_EXPERTS, tiny_model
 from tests.training.helpers import (
     arguments,
     assert_same_tensors,
+    gradients_of,
     logged_losses,
     pad,
     rows_of,
@@ -90,6 +91,19 @@ def test_idle_parts_do_not_stall_data_parallel_training(process_group, name, cal
     for _ in range(2):  # The wrapper raises in the second step if a gradient was missing in the first.
         wrapped(input_ids=ids, labels=ids, **options).loss.backward()
     assert all(parameter.grad is not None for parameter in model.parameters() if parameter.requires_grad)
+
+
+@pytest.mark.parametrize("name", WITH_EXPERTS)
+def test_a_replica_of_data_parallel_trains(name):
+    """`Trainer` makes these on several GPUs without a launcher. Their weights are attributes, not parameters."""
+    model, ids = training_model(name), random_ids(2, 6)
+    replicas = {module: module._replicate_for_data_parallel() for module in model.modules()}
+    for module, replica in replicas.items():
+        replica._modules = {key: replicas.get(child) for key, child in module._modules.items()}
+        for key, weight in module._parameters.items():
+            setattr(replica, key, None if weight is None else weight.view_as(weight))
+    expected = gradients_of(model, model(ids, labels=ids).loss)
+    assert_same_tensors(gradients_of(model, replicas[model](ids, labels=ids).loss), expected)
 
 
 def test_a_sharded_checkpoint_is_restored(tmp_path):
