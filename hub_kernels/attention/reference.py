@@ -46,6 +46,15 @@ def _visible(first: Tensor, end: Tensor, keys: range) -> Tensor:
 def attention_reference(
     q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, scale: float, sinks: Sinks, dropout: float = 0.0
 ) -> Tensor:
+    if (size := v.shape[-1]) != k.shape[-1]:  # SDPA would choose a backend that holds all the scores.
+
+        def widen(x: Tensor) -> Tensor:
+            return F.pad(x, (0, max(size, k.shape[-1]) - x.shape[-1]))
+
+        if sinks.keys is not None and sinks.values is not None:
+            sinks = sinks._replace(keys=widen(sinks.keys), values=widen(sinks.values))
+        return attention_reference(widen(q), widen(k), widen(v), ranges, scale, sinks, dropout)[..., :size]
+
     has_sinks = sinks.logits is not None or sinks.keys is not None
     if ranges.causal_length is not None and not has_sinks:
         q, k, v = (_heads_first(x, ranges.causal_length) for x in (q, k, v))

@@ -8,19 +8,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..activation.reference import activate_reference
+from ..backend import needs_gradient
 from ..dequantize import dequantize
 from ..dtypes import product_dtype
 from ..operands import ExpertWeights, LowRank, Weight
 
 MAX_GROUPS = 512  # `grouped_mm` refuses 1,024 groups or more on a GPU.
+FEW_ROWS = 64  # On a CPU `grouped_mm` visits every expert, which costs more than a product for each of these.
 UNPACKED_VALUES = 1 << 26  # Packed experts are expanded this many weights at a time.
 
 
 def _grouped_product(x: Tensor, matrices: Tensor, counts: list[int]) -> Tensor:
     """Multiplies the next `counts[e]` rows of `x` by `matrices[e]` [in, out], for each e."""
     is_aligned = all(size * x.element_size() % 16 == 0 for size in matrices.shape[1:]) and matrices.data_ptr() % 16 == 0
-    if not is_aligned or x.dtype == torch.float64:
-        return torch.cat([rows @ matrix for rows, matrix in zip(x.split(counts), matrices.unbind(), strict=True)])
+    if not is_aligned or x.dtype == torch.float64 or (x.is_cpu and len(x) <= FEW_ROWS):
+        used = [expert for expert, count in enumerate(counts) if count] or [0]
+        # The backward pass of each view would fill a whole stack with zeros.
+        stack = matrices.unbind() if needs_gradient(matrices) else matrices
+        groups = x.split([counts[expert] for expert in used])
+        return torch.cat([rows @ stack[expert] for rows, expert in zip(groups, used, strict=True)])
     products = []
     start = 0
     for index, part in enumerate(matrices.split(MAX_GROUPS) if len(matrices) > MAX_GROUPS else [matrices]):
