@@ -45,7 +45,7 @@ def grouped_tiling(
     if weight_format == "mxfp4":
         return Tiling(256, 128, warps=8, stages=3) if tokens >= 64 else Tiling(128, 256, warps=8, stages=3)
     if tokens >= 128:
-        return Tiling(256, depth, warps=8, stages=3)
+        return Tiling(256, depth, warps=8, stages=4)
     if tokens == 32 and weight_format == "dense":
         return Tiling(256, 2 * depth, stages=3)
     return Tiling(128, 2 * depth, warps=4 if tokens >= 64 else 8, stages=3)

@@ -27,6 +27,21 @@ def _only_adapter(module: Any, x: Tensor) -> str | None:
     return name if all(is_plain(part, nn.Linear) and part.weight.device == x.device for part in parts) else None
 
 
+class KeptInput(torch.autograd.Function):
+    """Saves a tensor for the next node. A checkpoint's second run stops at the last thing that its block saves,
+    so saving ahead of the block's last product spares that product."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.is_kept_input = True
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
 class AdaptedLinear(torch.autograd.Function):
     """x W^T + b + scaling * (dropped A^T) B^T as one node: launching the parts takes longer than running them."""
 
@@ -42,21 +57,24 @@ class AdaptedLinear(torch.autograd.Function):
         scaling: float,
     ) -> Tensor:
         a, widen = a.to(x.dtype), widen.to(x.dtype)
-        thin = F.linear(x if dropped is None else dropped, a).view(-1, len(a))
+        thin = F.linear(x if dropped is None else dropped, a).view(-1, a.shape[0])
         out = F.linear(x, w.to(x.dtype), None if b is None else b.to(x.dtype))
-        out.view(len(thin), -1).addmm_(thin, widen.T, alpha=scaling)
-        ctx.save_for_backward(x, dropped, w, a, widen, thin)
-        ctx.scaling = scaling
+        out.view(thin.shape[0], -1).addmm_(thin, widen.T, alpha=scaling)
+        ctx.keeper = x.grad_fn if dropped is None and hasattr(x.grad_fn, "is_kept_input") else None
+        if ctx.keeper is None:
+            ctx.save_for_backward(x, dropped)
+        ctx.small = w, a, widen, thin, scaling  # weights, or too thin to be worth a checkpoint's hooks
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, dropped, w, a, widen, thin = ctx.saved_tensors
-        needs, rows = ctx.needs_input_grad, x.reshape(len(thin), -1)
-        gradient = gradient.reshape(len(thin), -1)
-        widen_grad = torch.addmm(widen, gradient.T, thin, beta=0, alpha=ctx.scaling) if needs[5] else None
-        thin_grad = torch.addmm(thin, gradient, widen, beta=0, alpha=ctx.scaling)
+        x, dropped = ctx.saved_tensors if ctx.keeper is None else (*ctx.keeper.saved_tensors, None)
+        w, a, widen, thin, scaling = ctx.small
+        needs, rows = ctx.needs_input_grad, x.reshape(thin.shape[0], -1)
+        gradient = gradient.reshape(thin.shape[0], -1)
+        widen_grad = torch.addmm(widen, gradient.T, thin, beta=0, alpha=scaling) if needs[5] else None
+        thin_grad = torch.addmm(thin, gradient, widen, beta=0, alpha=scaling)
         a_grad = thin_grad.T @ (rows if dropped is None else dropped.reshape(rows.shape)) if needs[4] else None
         x_grad = gradient @ w.to(x.dtype) if needs[0] else None
         if x_grad is not None:
@@ -77,5 +95,7 @@ def call_linear(module: Any, x: Tensor, residual: Tensor | None = None, scale: f
     base, dropout = module.base_layer, module.lora_dropout[name]
     x = x.to(product_dtype(x))
     dropped = None if type(dropout) is nn.Identity or not dropout.training else dropout(x)
+    if residual is not None and x.requires_grad and dropped is None:
+        x = KeptInput.apply(x)
     factors = module.lora_A[name].weight, module.lora_B[name].weight, module.scaling[name]
     return add_scaled(residual, AdaptedLinear.apply(x, dropped, base.weight, base.bias, *factors), scale)

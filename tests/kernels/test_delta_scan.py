@@ -51,7 +51,9 @@ def test_nearly_equal_keys_at_full_strength(kernel_device, dtype, tolerance):
 def test_decay_too_strong_to_invert(kernel_device):
     problem = delta_problem([40], 1, 1, 16, 16)
     problem.tensors["a"][::3] += 3000  # Each such token multiplies the state by exp(-20).
-    assert_matches_reference(problem, kernel_device, torch.float32, 1e-3)
+    assert_matches_reference(problem, kernel_device, torch.float32, 1e-4, frozen={"a_log"})
+    # This gradient multiplies what is left of a cancellation by those 20, in the reference too.
+    assert_matches_reference(problem, kernel_device, torch.float32, 1e-2, frozen=problem.tensors.keys() - {"a_log"})
 
 
 @pytest.mark.parametrize("trained", [("qkv", "z", "a", "b"), ("z",), ("a", "state"), DELTA_WEIGHTS], ids=" ".join)

@@ -8,8 +8,8 @@ from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 import fleetlm
 from fleetlm.hub_kernels.backend import recorded_choices
 from fleetlm.modeling.generation.session import waits_for_host
-from fleetlm.modeling.training.dense_lora import call_linear
-from tests.cases import assert_close, random_ids
+from fleetlm.modeling.training.dense_lora import AdaptedLinear, call_linear
+from tests.cases import assert_close, load_model, random_ids
 from tests.tiny import NAMES, tiny_class, tiny_config, tiny_model
 from tests.training.helpers import assert_same_tensors, gradients_of
 
@@ -193,6 +193,16 @@ def test_a_classifier_trains_its_head_beside_the_adapters():
     model = get_peft_model(base, base.lora_config())
     names = " ".join(gradients_of(model, model(input_ids=IDS, labels=torch.tensor([0, 1])).loss))
     assert "score.modules_to_save" in names and "experts.lora_B" in names
+
+
+def test_a_checkpoint_does_not_repeat_its_last_product(monkeypatch):
+    model = load_model("minicpm-dense")
+    model.activation_checkpointing_enable()
+    model, calls, forward = get_peft_model(model, model.lora_config(r=2)).train(), [], AdaptedLinear.forward
+    monkeypatch.setattr(AdaptedLinear, "forward", lambda *arguments: calls.append(1) or forward(*arguments))
+    ids = random_ids(1, 6)
+    model(ids, labels=ids).loss.backward()
+    assert len(calls) == 3 * (7 + 6)  # three layers of seven projections
 
 
 @pytest.mark.parametrize("options", [{}, {"lora_dropout": 0.5}, {"use_dora": True}, {"lora_bias": True}], ids=str)
