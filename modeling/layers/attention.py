@@ -72,6 +72,7 @@ class Attention(Branch):
         out = self.attend_ranges(rotate(q, rotation, q_operand), keys, values, tokens, sinks)
         return out if gate is None else out * torch.sigmoid(gate)
 
+    @torch.compiler.disable
     def step_inputs(self, q: Tensor, k: Tensor, v: Tensor | None, tokens: Tokens, value_size: int) -> AttentionStep:
         assert tokens.cache is not None and tokens.ledger is not None
         keys, values = tokens.cache.layers[self.layer_idx].storage(k, v)

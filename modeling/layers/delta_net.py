@@ -49,12 +49,16 @@ class GatedDeltaNet(Branch):
     def cache_layer(self, ledger: Ledger) -> RecurrentLayer:
         return RecurrentLayer(ledger)
 
+    @torch.compiler.disable  # Tracing the index would compile `forward` again for each layer.
+    def _cached(self, tokens: Tokens) -> RecurrentLayer | None:
+        return None if tokens.cache is None else tokens.cache.layers[self.layer_idx]
+
     def forward(self, x: Tensor, tokens: Tokens, fused: Fused = UNFUSED) -> Tensor:
         if not isinstance(self.conv1d, nn.Conv1d):
             raise TypeError("`conv1d` runs inside the delta op, so it cannot take an adapter or be replaced.")
         projections = [self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b]
         inputs = DeltaInputs(*(part.flatten(0, -2) for part in apply_linears(x, projections, fused.norm)))
-        layer = None if tokens.cache is None else tokens.cache.layers[self.layer_idx]
+        layer = self._cached(tokens)
         with weights_at_hand(self.conv1d, self.norm):
             conv = self.conv1d.weight[:, 0]
             weights = DeltaWeights(conv, self.A_log, self.dt_bias, self.norm.weight, self.norm.eps, self.key_heads)

@@ -69,7 +69,8 @@ class AdaptedLinear(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, dropped = ctx.saved_tensors if ctx.keeper is None else (*ctx.keeper.saved_tensors, None)
+        saved: Any = ctx.saved_tensors if ctx.keeper is None else (*ctx.keeper.saved_tensors, None)
+        x, dropped = saved
         w, a, widen, thin, scaling = ctx.small
         needs, rows = ctx.needs_input_grad, x.reshape(thin.shape[0], -1)
         gradient = gradient.reshape(thin.shape[0], -1)
