@@ -118,6 +118,7 @@ def measure(model: Any, side: str, measures: list[str], tokens: int) -> Iterator
         yield f"step after {long_prompt.shape[1]} tokens", clock.median_step() * 1e3, "ms"
         yield f"step after {long_prompt.shape[1]} tokens, peak", torch.cuda.max_memory_allocated() / 2**30, "GiB"
     if "drafts" in measures:
+        generate(model, prompt, tokens, prompt_lookup_num_tokens=4, **SAMPLING)  # Each draft width has its own graph.
         yield "prompt lookup", decode_rate(model, prompt, tokens, prompt_lookup_num_tokens=4, **SAMPLING), "tokens/s"
         if getattr(model, "draft_block", None) is not None:
             with mock.patch.object(DraftWidth, "next", lambda self: HEAD_DRAFTS):
@@ -164,7 +165,7 @@ def record(path: Path | None, preset: str, side: str, row: Row) -> None:
         versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
         with path.open("a", newline="") as file:
             fields = [preset, side, what, f"{value:.2f}", unit, torch.cuda.get_device_name(), versions]
-            csv.writer(file).writerow([*fields, datetime.date.today()])
+            csv.writer(file, lineterminator="\n").writerow([*fields, datetime.date.today()])
 
 
 def main() -> None:
