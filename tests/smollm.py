@@ -10,7 +10,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @functools.cache
-def converted_smollm(base, to="minicpm"):
+def converted_smollm(base, to):
     """Cached, because pytest makes a new fixture for every module that imports one."""
     return convert(SMOLLM, base / f"smollm-{to}", to=to)
 
@@ -18,4 +18,4 @@ def converted_smollm(base, to="minicpm"):
 @pytest.fixture(scope="session")
 def smollm_folder(tmp_path_factory):
     """The model as a stand-alone MiniCPM folder, with its tokenizer. Do not change it."""
-    return converted_smollm(tmp_path_factory.getbasetemp())
+    return converted_smollm(tmp_path_factory.getbasetemp(), "minicpm")
