@@ -12,4 +12,5 @@ def activate_reference(gate: Tensor, up: Tensor, activation: Activation) -> Tens
         return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)
     if kind == "fatrelu":
         return torch.where(gate >= limit, gate, 0) * up
-    return {"silu": F.silu, "gelu": F.gelu, "relu": F.relu}[kind](gate) * up  # type: ignore[operator]
+    active = {"silu": F.silu, "gelu": F.gelu, "relu": F.relu}[kind](gate)  # type: ignore[operator]
+    return active * up if torch.is_grad_enabled() or active.dtype != up.dtype else active.mul_(up)

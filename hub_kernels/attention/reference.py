@@ -13,6 +13,10 @@ def masked_attention(
 ) -> Tensor:
     """SDPA with sinks, for q [B, H, n, d], k and v [B, G, m, d] and `visible` [B, 1, n, m]."""
     k, v, mask = _with_sinks(q, k, v, visible, sinks)
+    if mask is None and q.is_cpu:
+        # As rows of one product, the heads of a group read their keys once.
+        grouped = q.reshape(*k.shape[:2], -1, q.shape[-1])
+        return F.scaled_dot_product_attention(grouped, k, v, None, dropout, scale=scale).reshape(*q.shape[:3], -1)
     return F.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale, enable_gqa=True)
 
 

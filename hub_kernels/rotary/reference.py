@@ -17,6 +17,7 @@ def rotate_reference(heads: Tensor, rotation: Rotation, norm: Norm | None) -> Te
     end = rotation.start + 2 * cos.shape[-1]
     is_whole = end - rotation.start == heads.shape[-1]
     turned = heads if is_whole else heads[..., rotation.start : end]
+    turned = turned.to(torch.promote_types(heads.dtype, cos.dtype))  # Once, not in each of the four products.
     a, b = (turned[..., 0::2], turned[..., 1::2]) if rotation.interleaved else turned.chunk(2, dim=-1)
     pair = (torch.addcmul(a * cos, b, sin, value=-1), torch.addcmul(b * cos, a, sin))
     turned = (torch.stack(pair, dim=-1).flatten(-2) if rotation.interleaved else torch.cat(pair, -1)).to(heads.dtype)
