@@ -131,6 +131,6 @@ class PrefillGraphs(GraphStore):
             fixed.run(blocks, recorder)
             states = {index: state[0, back].clone().view(x.shape) for index, state in fixed.states.items()}
             for layer, (k, v) in fixed.new_keys.items():
-                mixers[layer].with_cached(k[back], None if v is None else v[back], tokens)
+                tokens.with_cached(layer, k[back], None if v is None else v[back])
             self.keep(key, fixed, MAX_GRAPHS, recorder.memory_budget)
         return states

@@ -81,28 +81,7 @@ class Attention(Branch):
 
     @torch.compiler.disable
     def with_cached(self, k: Tensor, v: Tensor | None, tokens: Tokens) -> tuple[Tensor, Tensor | None]:
-        """Caches the real keys and values, and returns them after the cached ones that they can see."""
-        if hasattr(tokens, "with_cached"):  # Paged and fixed-size tokens look after their own keys.
-            return tokens.with_cached(self.layer_idx, k, v)
-        sequences = tokens.sequences
-        assert sequences is not None
-        k, v = sequences.only_real(k), None if v is None else sequences.only_real(v)
-        if tokens.cache is None:
-            return k, v
-
-        def extend(buffer: Tensor, new: Tensor) -> Tensor:
-            slots, device, joined = buffer.shape[2], buffer.device, new
-            if sequences.past.any():
-                cached = sequences.cached_entries(self.sliding_window, slots, device)
-                joined = torch.cat([buffer[cached.rows, :, cached.slots].to(new.dtype), new])
-                joined = joined if len(buffer) == 1 else joined[cached.flat]
-            fresh = sequences.new_entries(slots, device)
-            stored = new if len(fresh.flat) == len(new) else new[fresh.flat]
-            buffer[fresh.rows, :, fresh.slots] = stored.to(buffer.dtype)
-            return joined
-
-        keys, values = tokens.cache.layers[self.layer_idx].storage(k, v)
-        return extend(keys, k), None if v is None else extend(values, v)
+        return tokens.with_cached(self.layer_idx, k, v)
 
     def attend_ranges(self, q: Tensor, k: Tensor, v: Tensor, tokens: Tokens, sinks: Sinks = NO_SINKS) -> Tensor:
         ranges = tokens.key_ranges(self.sliding_window, self.is_causal, q.device)

@@ -49,6 +49,29 @@ class Tokens:
             return self._rotation
         return self._rotation._replace(cos=self._rotation.cos.to(device), sin=self._rotation.sin.to(device))
 
+    def with_cached(self, layer: int, k: Tensor, v: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Caches the real keys and values, and returns them after the cached ones that they can see."""
+        sequences = self.sequences
+        assert sequences is not None
+        k, v = sequences.only_real(k), None if v is None else sequences.only_real(v)
+        if self.cache is None:
+            return k, v
+        rings = self.cache.layers[layer]
+
+        def extend(buffer: Tensor, new: Tensor) -> Tensor:
+            slots, device, joined = buffer.shape[2], buffer.device, new
+            if sequences.past.any():
+                cached = sequences.cached_entries(rings.window, slots, device)
+                joined = torch.cat([buffer[cached.rows, :, cached.slots].to(new.dtype), new])
+                joined = joined if len(buffer) == 1 else joined[cached.flat]
+            fresh = sequences.new_entries(slots, device)
+            stored = new if len(fresh.flat) == len(new) else new[fresh.flat]
+            buffer[fresh.rows, :, fresh.slots] = stored.to(buffer.dtype)
+            return joined
+
+        keys, values = rings.storage(k, v)
+        return extend(keys, k), None if v is None else extend(values, v)
+
     def gather(self, x: Tensor) -> Tensor:
         """[B, T, ...] to the tokens that are computed: unchanged, or [1, N, ...]."""
         return x if self._computed is None else x.flatten(0, 1)[self._computed.to(x.device)][None]
