@@ -34,14 +34,8 @@ class Blueprint:
         # Each tied parameter, and the one whose values it shares.
         self.ties: dict[str, str] = dict(self.model.all_tied_weights_keys)
 
-    def module_path(self, name: str) -> str:
-        for stored, path in self.model.stored_prefixes.items():
-            if name.startswith(stored):
-                return path + name.removeprefix(stored)
-        return name
-
     def published_name(self, name: str) -> str:
-        name = self.module_path(name)
+        name = self.model.module_path(name)
         for stored, path in self.model.stored_prefixes.items():
             if name.startswith(path):
                 return stored + name.removeprefix(path)
@@ -55,7 +49,7 @@ class Blueprint:
         return tuple(names[:2] if stack.endswith("gate_up_proj") else names[2:])
 
     def place_of(self, name: str) -> Place | None:
-        path = self.module_path(name)
+        path = self.model.module_path(name)
         if (whole := self.parameters.get(path)) is not None:
             return Place(path, tuple(whole.shape), whole.dtype)
         if expert := ONE_EXPERT.fullmatch(path):
@@ -76,7 +70,7 @@ class Blueprint:
             if (place := self.place_of(name)) is None:
                 yield f"{name} is not explained by the config."
                 continue
-            path, earlier = self.module_path(name), found[place.parameter]
+            path, earlier = self.model.module_path(name), found[place.parameter]
             if earlier and (path in earlier or place.parameter in earlier or path == place.parameter):
                 yield f"{name} is also stored under another name."
             earlier.add(path)

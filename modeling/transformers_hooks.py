@@ -71,6 +71,14 @@ class CheckpointNames(PreTrainedModel):
         return converters
 
     @classmethod
+    def module_path(cls, name: str) -> str:
+        """A published tensor name with its prefix as it is here."""
+        for stored, path in cls.stored_prefixes.items():
+            if name.startswith(stored):
+                return path + name.removeprefix(stored)
+        return name
+
+    @classmethod
     def prefix_patterns(cls) -> dict[str, str]:
         return {f"^{re.escape(stored)}": path for stored, path in cls.stored_prefixes.items()}
 

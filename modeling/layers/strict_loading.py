@@ -29,7 +29,7 @@ READ_ERRORS = (SafetensorError, pickle.UnpicklingError, EOFError, RuntimeError, 
 # Heads of other tasks, and the draft head, which only models with a language head have.
 OPTIONAL_HEADS = re.compile(r"(^|\.)(lm_head|score|mtp)\.")
 NEW_TASK_HEAD = re.compile(r"^score\.")
-STORED_EXPERT = re.compile(r"(?P<stack>.*\.experts\.)(?P<matrix>\d+\.\w+\.weight)")
+STORED_EXPERT = re.compile(r"(?P<stack>.*\.experts\.)(?P<matrix>(?P<expert>\d+)\.(?P<part>\w+)\.weight)")
 NAMES_SHOWN = 8
 
 

@@ -13,12 +13,13 @@ from transformers.utils import CONFIG_NAME, is_peft_available, logging
 
 from ..layers.decoder import Decoder
 from ..layers.experts import Router
+from ..layers.fp8 import SCALE_SUFFIX
 from ..layers.pretrained import FleetPreTrainedModel
+from ..layers.strict_loading import STORED_EXPERT
 from .balancing import balancing_loss
 
 logger = logging.get_logger("transformers.fleetlm")
 
-STORED_EXPERT = re.compile(r"(?P<stack>.*\.experts)\.(?P<expert>\d+)\.(?P<matrix>\w+)\.weight(?P<suffix>_scale_inv)?")
 TRAINER_CHECKPOINT = re.compile(r"(tmp-)?checkpoint-\d+")
 
 
@@ -104,10 +105,7 @@ class Trainable(FleetPreTrainedModel):
             return super().load_state_dict(state_dict, strict, assign)
         renamed = {}
         for name, value in state_dict.items():
-            for stored, path in () if name in own else self.stored_prefixes.items():
-                if name.startswith(stored):
-                    name = path + name.removeprefix(stored)
-                    break
+            name = name if name in own else self.module_path(name)
             if place := self._expert_place(name, own):
                 name, part = place
                 if part.shape != value.shape:
@@ -121,11 +119,12 @@ class Trainable(FleetPreTrainedModel):
 
     def _expert_place(self, name: str, own: dict[str, Tensor]) -> tuple[str, Tensor] | None:
         """The stacked parameter that holds an expert's stored matrix, and that matrix's part of it."""
-        match, matrices = STORED_EXPERT.fullmatch(name), self.stored_expert_names or ()
-        if match is None or match["matrix"] not in matrices:
+        weight = name.removesuffix(SCALE_SUFFIX)
+        match, matrices = STORED_EXPERT.fullmatch(weight), self.stored_expert_names or ()
+        if match is None or match["part"] not in matrices:
             return None
-        index, expert = matrices.index(match["matrix"]), int(match["expert"])
-        stacked = f"{match['stack']}.{'down_proj' if index == 2 else 'gate_up_proj'}{match['suffix'] or ''}"
+        index, expert = matrices.index(match["part"]), int(match["expert"])
+        stacked = match["stack"] + ("down_proj" if index == 2 else "gate_up_proj") + name.removeprefix(weight)
         if stacked not in own or own[stacked].is_meta or expert >= len(own[stacked]):
             return None
         return stacked, own[stacked][expert] if index == 2 else own[stacked][expert].chunk(2)[index]
