@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..activation.reference import activate_reference
+from ..activation.reference import activate_joined
 from ..backend import needs_gradient
 from ..dequantize import dequantize
 from ..dtypes import product_dtype
@@ -88,8 +88,7 @@ def routed_experts_reference(x: Tensor, ids: Tensor, weights: Tensor, experts: E
     counts = torch.bincount(sorted_ids, minlength=len(experts.down.data)).tolist()
     first, second = [pair.gate_up for pair in experts.adapters], [pair.down for pair in experts.adapters]
     both = grouped_linear(x[order // ids.shape[1]], experts.gate_up, first, sorted_ids, counts)
-    gate, up = (both[:, 0::2], both[:, 1::2]) if experts.interleaved else both.chunk(2, dim=-1)
-    inner = activate_reference(gate, up, experts.activation)
+    inner = activate_joined(both, experts.activation, experts.interleaved)
     results = grouped_linear(inner, experts.down, second, sorted_ids, counts)
     by_token = results[order.argsort()].unflatten(0, ids.shape)  # [N, K, D]
     return (by_token * weights[..., None]).sum(1).to(x.dtype)

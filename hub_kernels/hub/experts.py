@@ -7,7 +7,7 @@ from transformers.integrations.deepgemm import load_deepgemm_kernel
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.integrations.sonicmoe import load_sonicmoe_kernel
 
-from ..activation.reference import activate_reference
+from ..activation.reference import activate_joined
 from ..backend import needs_gradient, record_choice
 from ..experts.reference import routed_experts_reference
 from ..operands import ExpertWeights
@@ -32,11 +32,6 @@ def load_experts_kernel(name: str, experts: ExpertWeights) -> None:
 
 def _as_stock_module(experts: ExpertWeights) -> SimpleNamespace:
     """The attributes that Transformers' functions read from its own expert modules."""
-
-    def apply_gate(both: Tensor) -> Tensor:
-        gate, up = (both[..., 0::2], both[..., 1::2]) if experts.interleaved else both.chunk(2, dim=-1)
-        return activate_reference(gate, up, experts.activation)
-
     is_transposed = not experts.down.data.is_contiguous()
     gate_up, down = (weight.data.mT if is_transposed else weight.data for weight in (experts.gate_up, experts.down))
     return SimpleNamespace(
@@ -52,7 +47,7 @@ def _as_stock_module(experts: ExpertWeights) -> SimpleNamespace:
         is_transposed=is_transposed,
         is_concatenated=not experts.interleaved,
         _is_expert_parallel=False,
-        _apply_gate=apply_gate,
+        _apply_gate=lambda both: activate_joined(both, experts.activation, experts.interleaved),
     )
 
 

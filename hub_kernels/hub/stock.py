@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..activation.reference import activate_reference
+from ..activation.reference import activate_joined
 from ..experts.op import routed_experts
 from ..operands import Activation, ExpertWeights, Weight
 
@@ -23,8 +23,8 @@ def _identify_gate(module: Any) -> tuple[Activation, bool]:
     both = torch.cat([both, both.roll(1), both.flip(1), -both])
     expected = module._apply_gate(both)
     for activation in candidates:
-        for interleaved, halves in ((False, both.chunk(2, dim=-1)), (True, (both[:, 0::2], both[:, 1::2]))):
-            if torch.allclose(activate_reference(halves[0], halves[1], activation), expected, rtol=1e-5, atol=1e-5):
+        for interleaved in (False, True):
+            if torch.allclose(activate_joined(both, activation, interleaved), expected, rtol=1e-5, atol=1e-5):
                 return activation, interleaved
     raise ValueError(f"The fleetlm kernels do not implement the activation of {type(module).__name__}.")
 
