@@ -11,7 +11,6 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
@@ -71,19 +70,18 @@ def link_rate() -> float:
     return repeats * staged.nbytes / (time.perf_counter() - started) / 1e9
 
 
-def report(generate: Callable[..., Any], moved: float) -> None:
-    """Decodes once, and prints the rate and where the host's time goes. `moved` is in GB a token."""
+def report(generate: Callable[..., Any]) -> None:
+    """Decodes once, and prints the rate and where the host's time goes."""
     clock = Clock()
-    with clock.timing("_gather"), clock.timing("_fetch"), clock.timing("_choices"):
+    with clock.timing("_fetch"), clock.timing("_choices"):
         generate(streamer=clock)
     prefill, *steps = (after - before for before, after in zip(clock.times, clock.times[1:], strict=False))
     rates = f"{1 / statistics.median(steps):.1f} tokens/s (median; {1 / max(steps):.1f} to {1 / min(steps):.1f})"
-    print(f"{torch.get_num_threads()} threads: {rates}; prompt of {PROMPT_TOKENS} tokens: {prefill:.2f} s")
-    gather, fetch, wait = (1e3 * clock.spent[name] / len(steps) for name in ("_gather", "_fetch", "_choices"))
+    print(f"{rates}; prompt of {PROMPT_TOKENS} tokens: {prefill:.2f} s")
+    fetch, wait = (1e3 * clock.spent[name] / len(steps) for name in ("_fetch", "_choices"))
     whole = 1e3 * statistics.mean(steps)
     print(
-        f"  of {whole:.0f} ms a token: {gather:.0f} gathering on the host ({1e3 * moved / gather:.1f} GB/s), "
-        f"{fetch - gather:.0f} starting transfers, {wait:.0f} waiting for transfers and routing, "
+        f"  of {whole:.0f} ms a token: {fetch:.0f} starting transfers, {wait:.0f} waiting for transfers and routing, "
         f"{whole - fetch - wait:.0f} the rest"
     )
 
@@ -145,21 +143,18 @@ def main() -> None:
     options = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "eos_token_id": None}
     with tempfile.TemporaryDirectory() as folder:
         accelerate.dispatch_model(model, plan, offload_dir=folder, skip_keys=["cache"])
-        with ThreadPoolExecutor(1) as pool:  # The kernels compile while the banks fill.
-            filling = pool.submit(fill, unfilled)
-            model.generate(prompt, max_new_tokens=3, **options)
-            filling.result()
+        fill(unfilled)
+        built = time.perf_counter()
+        model.generate(prompt, max_new_tokens=3, **options)
 
         where = torch.cuda.get_device_name() if has_gpu else "CPU"
-        print(f"{where}; building and compiling: {time.perf_counter() - started:.0f} s")
+        print(f"{where}; building: {built - started:.0f} s; first call: {time.perf_counter() - built:.0f} s")
         config = model.config.text_config
         banks = [bank.experts for bank in model.text_stack.meta_mlp if bank.experts.down_proj.is_meta]
         share = config.num_hidden_layers / config.num_blocks * config.num_experts_per_tok / config.num_experts
         moved = share * sum(weight.nbytes for experts in banks for weight in experts.parameters()) / 1e9
         print(f"{len(banks)} of {config.num_blocks} banks offloaded: {moved:.2f} GB moved a token")
-        for count in sorted({threads, max(1, threads // 2), max(1, threads // 4)}, reverse=True):
-            torch.set_num_threads(count)
-            report(functools.partial(model.generate, prompt, max_new_tokens=4 if smoke else 30, **options), moved)
+        report(functools.partial(model.generate, prompt, max_new_tokens=4 if smoke else 40, **options))
     if has_gpu:
         rate = link_rate()
         print(f"transfers alone, which overlap the host's work: {1e3 * moved / rate:.0f} ms a token at {rate:.1f} GB/s")

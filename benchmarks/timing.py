@@ -1,4 +1,7 @@
+import collections
+import json
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -49,9 +52,19 @@ def prefill_rate(model: Any, prompt: torch.Tensor, repeats: int = 5, warm_ups: i
         return prompt.numel() / seconds(lambda: model(prompt, logits_to_keep=1), repeats)
 
 
-def kernel_times(work: Callable[[], Any], most: int = 14) -> str:
-    """The GPU time of `work`, by kernel. Kernels that overlap each count their wait."""
+def kernel_times(work: Callable[[], Any], most: int = 16) -> str:
+    """The GPU time of `work`, by kernel and grid. Kernels overlap, so each counts from its predecessor's end."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         seconds(work)
-    events = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)[:most]
-    return "\n".join(f"{e.device_time_total / 1e3:9.2f} ms {e.count:6} x  {e.key[:70]}" for e in events)
+    with tempfile.NamedTemporaryFile("r", suffix=".json") as file:
+        profile.export_chrome_trace(file.name)
+        with open(file.name) as trace:
+            events = [e for e in json.load(trace)["traceEvents"] if e.get("cat") in ("kernel", "gpu_memcpy")]
+    spans, end = collections.defaultdict(list), min(event["ts"] for event in events)
+    for event in sorted(events, key=lambda event: event["ts"] + event["dur"]):
+        start = max(end, event["ts"])
+        spans["idle"].append(start - end)
+        end = event["ts"] + event["dur"]
+        spans[f"{event['name'][:60]} {event['args'].get('grid', '')}"].append(end - start)
+    rows = sorted(spans.items(), key=lambda item: -sum(item[1]))[:most]
+    return "\n".join(f"{sum(t) / 1e3:9.2f} ms {len(t):6} x {statistics.median(t):8.1f} us  {name}" for name, t in rows)

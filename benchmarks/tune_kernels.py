@@ -25,7 +25,8 @@ from fleetlm.hub_kernels.attention import kernel as attention
 from fleetlm.hub_kernels.attention_step import kernel as attention_step
 from fleetlm.hub_kernels.experts import grouped_kernel, grouping, pair_kernel
 from fleetlm.hub_kernels.launch import launch
-from fleetlm.hub_kernels.projection import kernel as projection
+from fleetlm.hub_kernels.projection import kernel
+from fleetlm.hub_kernels.projection import plan as projection
 
 # For each rule: its module, and the groups of parameters that are varied together.
 RULES: dict[str, tuple[Any, list[dict[str, tuple[int, ...]]]]] = {
@@ -144,6 +145,8 @@ def workload(preset: str, kind: str) -> Callable[[], float]:
 
 
 def intercept_rules(chosen: dict[tuple, Any]) -> None:
+    kernel.plan_projection = projection.plan_projection.__wrapped__  # Its cache would hide the trials.
+
     def rule(name: str, original: Callable[..., Any], *arguments: Any) -> Any:
         return chosen.setdefault((name, *arguments[:-1]), original(*arguments))
 

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from .launch import await_inputs, dot, prefetch_rows, tl, triton
 from .operands import Weight
 
+LEADING_TOKENS = tl.constexpr(128)
+
 
 class Tiling(NamedTuple):
     """What one program covers, and how it is compiled."""
@@ -40,7 +42,21 @@ def load_strip(
         return strip, tl.zeros([1], tl.int8)
     else:
         groups = start + 16 * tl.arange(0, BK // 16)
-        return strip, tl.load(scale_rows[:, None] + (groups // FORMAT[1])[None, :], (groups < K)[None, :], 0.0)
+        # Transposed, they arrive in the threads that hold their columns.
+        scales = tl.load(scale_rows[None, :] + (groups // FORMAT[1])[:, None], (groups < K)[:, None], 0.0)
+        return strip, tl.trans(scales)
+
+
+@triton.jit
+def load_vector(x: tl.tensor, start: int, K: tl.constexpr, BK: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
+    """The entries that go with a strip, each in the thread that holds its column: 16 in a row for FP8."""
+    if FORMAT[0] == "dense":
+        columns = start + tl.arange(0, BK)
+        return tl.load(x + columns, columns < K, 0.0)
+    else:
+        columns = start + 16 * tl.arange(0, BK // 16)[:, None] + tl.arange(0, 8)[None, :]
+        halves = tl.join(tl.load(x + columns, columns < K, 0.0), tl.load(x + columns + 8, columns + 8 < K, 0.0))
+        return tl.reshape(tl.permute(halves, 0, 2, 1), [BK])
 
 
 @triton.jit
@@ -64,40 +80,38 @@ def vector_product(
     x: tl.tensor,
     rows: tl.tensor,
     scale_rows: tl.tensor,
-    norm: tl.tensor,
-    eps: float,
-    OFFSET: tl.constexpr,
+    norm: tl.tuple,
     K: tl.constexpr,
     BK: tl.constexpr,
     FORMAT: tl.constexpr,
     PREFETCH: tl.constexpr,
     WAIT: tl.constexpr,
 ) -> tl.tensor:
-    """Float32 [rows] for one token, RMS-normalised on the way if `norm` is given.
+    """Float32 [rows] for one token, RMS-normalised on the way if a `norm` (weight, eps, offset) is given.
 
     With `WAIT` it awaits the inputs itself, after asking for the first weights.
     """
     strip, scales = load_strip(rows, scale_rows, 0, K, BK, FORMAT)
     prefetch_rows(rows, PREFETCH, WAIT)
-    columns = tl.arange(0, BK)
     if norm is not None:
-        gains = tl.load(norm + columns, columns < K, 0.0)
+        gains = load_vector(norm[0], 0, K, BK, FORMAT)
     await_inputs(WAIT)
-    sums, squares = empty_sums(rows.shape[0], BK, FORMAT), tl.zeros([BK // 8], tl.float32)
+    sums = empty_sums(rows.shape[0], BK, FORMAT)
+    squares = tl.zeros([sums.shape[1]], tl.float32)
     for start in tl.range(0, K, BK, num_stages=1):
-        values = tl.load(x + start + columns, start + columns < K, 0.0).to(tl.float32)
+        values = load_vector(x, start, K, BK, FORMAT).to(tl.float32)
         current, current_scales = strip, scales
         if K > BK:
             strip, scales = load_strip(rows, scale_rows, start + BK, K, BK, FORMAT)
         if norm is not None:
-            squares += tl.sum(tl.reshape(values * values, [BK // 8, 8]), 1)
-            values *= gains.to(tl.float32) + OFFSET
+            squares += tl.sum(tl.reshape(values * values, [sums.shape[1], BK // sums.shape[1]]), 1)
+            values *= gains.to(tl.float32) + norm[2]
             if K > BK:
-                gains = tl.load(norm + start + BK + columns, start + BK + columns < K, 0.0)
+                gains = load_vector(norm[0], start + BK, K, BK, FORMAT)
         sums = add_strip(sums, current, current_scales, values, FORMAT)
     result = tl.sum(sums, 1)
     if norm is not None:
-        result *= tl.rsqrt(tl.sum(squares) / K + eps)
+        result *= tl.rsqrt(tl.sum(squares) / K + norm[1])
     return result
 
 
@@ -115,6 +129,7 @@ def tile_product(
     x_rows: tl.tensor,
     rows: tl.tensor,
     scale_rows: tl.tensor,
+    norm: tl.tuple,
     column_stride: int,
     first: int,
     SPAN: tl.constexpr,
@@ -122,8 +137,16 @@ def tile_product(
     BK: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> tl.tensor:
-    """Float32 [tokens, rows] over `SPAN` columns from `first`. The weights are the tall operand of the tensor cores."""
+    """Float32 [tokens, rows] over `SPAN` columns from `first`. A `norm` needs all columns.
+
+    The tensor cores take 64 rows of one operand at a time, and up to 256 of the other. The weights are the first,
+    unless there are tokens enough for that place.
+    """
+    tokens_lead: tl.constexpr = x_rows.shape[0] >= LEADING_TOKENS and FORMAT[0] == "dense"
     total = tl.zeros([rows.shape[0], x_rows.shape[0]], tl.float32)
+    if tokens_lead:
+        total = tl.trans(total)
+    squares = tl.zeros([BK, x_rows.shape[0]], tl.float32)
     is_ragged: tl.constexpr = K % SPAN != 0 or SPAN % BK != 0
     if FORMAT[0] == "fp8":
         following = load_scales(scale_rows, first, K, BK, FORMAT)
@@ -135,11 +158,21 @@ def tile_product(
             x, tile = tl.load(x_pointers, (columns < K)[:, None], 0.0), tl.load(pointers, (columns < K)[None, :], 0)
         else:
             x, tile = tl.load(x_pointers), tl.load(pointers)
-        if FORMAT[0] == "dense":
+        if norm is not None:
+            gains = tl.load(norm[0] + columns[:, None] + tl.zeros(x.shape, tl.int32), (columns < K)[:, None], 0.0)
+            squares += x.to(tl.float32) * x.to(tl.float32)
+            x = (x.to(tl.float32) * (gains.to(tl.float32) + norm[2])).to(x.dtype)
+        if tokens_lead:
+            total = dot(tl.trans(x), tl.trans(tile.to(x.dtype)), total)
+        elif FORMAT[0] == "dense":
             total = dot(tile.to(x.dtype), x, total)
         else:
             # Scales are too narrow for Triton's own pipelining, so they are loaded one iteration ahead.
             scales, following = following, load_scales(scale_rows, start + BK, K, BK, FORMAT)
             values = tile.to(tl.float8e4nv, bitcast=True).to(x.dtype)
             total += dot(values, x, tl.zeros_like(total)) * scales.to(tl.float32)
-    return tl.trans(total)
+    if not tokens_lead:
+        total = tl.trans(total)
+    if norm is not None:
+        total *= tl.rsqrt(tl.sum(squares, 0) / K + norm[1])[:, None]
+    return total

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from fleetlm.modeling.generation.prefill_graphs import PrefillGraphs, size_class
+from fleetlm.modeling.generation.prefill_graphs import PrefillGraphs
+from fleetlm.modeling.layers.fixed_tokens import size_class
 from tests.cases import assert_close, load_model, random_ids
 
 
@@ -28,7 +29,7 @@ def test_one_size_serves_different_layouts(case, kernel_device, monkeypatch, no_
             patch.setenv("FLEETLM_KERNELS", "torch")
             return [*prefill.hidden_states, model(ids[:, :1], cache=prefill.cache).logits]
 
-    for rows, columns, masked in ((1, 33, []), (2, 25, [0, 1, 2, 30, 49])):
+    for rows, columns, masked in ((1, 33, [0]), (2, 25, [0, 1, 2, 30, 49])):
         ids = random_ids(rows, columns, device=kernel_device)
         mask = torch.ones_like(ids)
         mask.view(-1)[masked] = 0
@@ -39,7 +40,7 @@ def test_one_size_serves_different_layouts(case, kernel_device, monkeypatch, no_
         for actual, wanted in zip(run(ids, mask), expected, strict=True):
             assert_close(actual, wanted, 1e-3)
     (entry,) = model.model.prefill_graphs.entries.values()
-    assert entry.graph is not None
+    assert entry.graph.graph is not None
 
 
 def test_size_classes_waste_little():

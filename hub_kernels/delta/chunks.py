@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..launch import dot, power_of_two, tl, triton
 from ..operands import DeltaWeights
+from ..upload import upload
 
 
 class Sizes(NamedTuple):
@@ -48,7 +49,7 @@ def cut_into_chunks(counts: tuple[int, ...], chunk: int, device: torch.device) -
     owner = np.repeat(np.arange(len(lengths)), np.diff(bounds))
     begins = (np.arange(len(owner)) - bounds[owner]) * chunk
     places = np.stack([owner, (np.cumsum(lengths) - lengths)[owner], lengths[owner], begins], axis=1)
-    return Chunks(*(torch.from_numpy(x.astype(np.int32)).to(device) for x in (places, bounds)))
+    return Chunks(*(upload(x.astype(np.int32), device) for x in (places, bounds)))
 
 
 @triton.jit

@@ -1,5 +1,7 @@
 """Experts for many tokens: each tile of pairs reads its expert once."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -14,7 +16,95 @@ from .combine_kernel import combine_triton
 from .grouping import Groups, group_pairs
 from .tiling import grouped_tiling, is_sparse
 
-LONE_TILE = 8  # the fewest tokens that the tensor cores take
+LONE_TILE = tl.constexpr(8)  # the fewest tokens that the tensor cores take
+
+
+class Sizes(NamedTuple):
+    """What the kernel is compiled for. It calls this `S`."""
+
+    strides: tuple
+    columns: int
+    pairs_per_row: int
+    activation: tuple | None
+    interleaved: bool
+    deals: bool
+    format: tuple[str, int]
+    is_compiled: bool
+    rows: int
+    depth: int
+    prefetch: int
+
+
+@triton.jit
+def _rows(block: int, S: tl.constexpr) -> tl.tensor:
+    ROWS: tl.constexpr = S.strides[6]
+    if S.strides[1] == 1 and ROWS % 16 == 0 and (S.activation is None or S.interleaved):
+        # Matrices stored [in, out] are read along their rows: wrapping round keeps runs of 16 in one piece.
+        return (block * S.rows + tl.arange(0, S.rows)) % ROWS
+    elif S.activation is None:
+        return block_rows(block, ROWS, S.rows)
+    else:
+        return gate_up_rows(block, ROWS // 2, S.interleaved, S.deals, S.rows)
+
+
+@triton.jit
+def _store(
+    result: tl.tensor, out: tl.tensor, pairs: tl.tensor, stack: tl.tuple, expert: int, block: int, S: tl.constexpr
+) -> None:
+    if stack[2] is not None:
+        result += expert_bias(stack, expert, _rows(block, S), tl.constexpr(S.strides))[None, :]
+    if S.activation is not None:
+        result = gated_pairs(result, tl.constexpr(S.activation))
+    width: tl.constexpr = S.strides[6] // (1 if S.activation is None else 2)
+    columns = block * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
+    tl.store(out + pairs.to(tl.int64)[:, None] * width + columns, result, (pairs >= 0)[:, None] & (columns < width))
+
+
+@triton.jit
+def _lone_product(
+    x: tl.tensor,
+    ids: tl.tensor,
+    stack: tl.tuple,
+    out: tl.tensor,
+    x_stride: int,
+    S: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Each pair is a tile of its own, in MXFP4. The routing is two kernels old, so it may be read before waiting."""
+    block, pair = tl.program_id(0), tl.program_id(1)
+    expert, rows = tl.load(ids + pair), _rows(block, S)
+    prefetch_rows(expert_rows(stack, expert, rows, tl.constexpr(S.strides))[0], S.prefetch, PDL)
+    pointers, scale_pointers = expert_rows(stack, expert, repeat_rows(rows, SEGMENTS), tl.constexpr(S.strides))
+    x_rows = x + tl.full([LONE_TILE], pair // S.pairs_per_row, tl.int32) * x_stride
+    await_inputs(PDL)
+    result = mxfp4_product(x_rows, pointers, scale_pointers, S.columns, S.depth, SEGMENTS, S.is_compiled)
+    _store(join_segments(result, SEGMENTS), out, pair + tl.arange(0, 1), stack, expert, block, S)
+
+
+@triton.jit
+def _tile(
+    x: tl.tensor,
+    places: tl.tensor,
+    stack: tl.tuple,
+    out: tl.tensor,
+    x_stride: int,
+    expert: int,
+    block: int,
+    S: tl.constexpr,
+    BM: tl.constexpr,
+) -> None:
+    pairs = tl.load(places + tl.arange(0, BM))
+    pointers, scale_pointers = expert_rows(stack, expert, _rows(block, S), tl.constexpr(S.strides))
+    x_rows = x + (tl.maximum(pairs, 0) // S.pairs_per_row).to(tl.int64) * x_stride
+    if S.format[0] == "mxfp4":
+        result = mxfp4_product(x_rows, pointers, scale_pointers, S.columns, S.depth, 1, S.is_compiled)
+    else:
+        span: tl.constexpr = (S.columns + S.depth - 1) // S.depth * S.depth
+        result = tile_product(
+            x_rows, pointers, scale_pointers, None, S.strides[2], 0, span, S.columns, S.depth, tl.constexpr(S.format)
+        )
+    _store(result, out, pairs, stack, expert, block, S)
 
 
 @triton.jit
@@ -26,60 +116,25 @@ def _grouped_product(
     stack: tl.tuple,
     out: tl.tensor,
     x_stride: int,
-    PAIRS_PER_ROW: tl.constexpr,
-    STRIDES: tl.constexpr,
-    K: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-    DEALS: tl.constexpr,
-    FORMAT: tl.constexpr,
-    IS_COMPILED: tl.constexpr,
+    S: tl.constexpr,
     BM: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-    SEGMENTS: tl.constexpr,
-    PREFETCH: tl.constexpr,
+    BAND: tl.constexpr,
+    SHORT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    ROWS: tl.constexpr = STRIDES[6]
-    blocks: tl.constexpr = (ROWS + BN - 1) // BN
-    tile, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    if ACTIVATION is None:
-        rows = block_rows(block, ROWS, BN)
-    else:
-        rows = gate_up_rows(block, ROWS // 2, INTERLEAVED, DEALS, BN)
-    if STRIDES[1] == 1 and ROWS % 16 == 0 and (ACTIVATION is None or INTERLEAVED):
-        # Matrices stored [in, out] are read along their rows: wrapping round keeps runs of 16 in one piece.
-        rows = (block * BN + tl.arange(0, BN)) % ROWS
-    if places is None:
-        # Tile n is pair n, in MXFP4. The routing is two kernels old, so the weights can be asked for early.
-        expert, pairs = tl.load(tile_experts + tile), tile + tl.arange(0, 1)
-        prefetch_rows(expert_rows(stack, expert, rows, STRIDES)[0], PREFETCH, PDL)
-        pointers, scale_pointers = expert_rows(stack, expert, repeat_rows(rows, SEGMENTS), STRIDES)
-        x_rows = x + tl.full([BM], tile // PAIRS_PER_ROW, tl.int32) * x_stride
-        await_inputs(PDL)
-        result = mxfp4_product(x_rows, pointers, scale_pointers, K, BK, SEGMENTS, IS_COMPILED)
-        result = join_segments(result, SEGMENTS)
-    else:
-        await_inputs(PDL)
-        if tile >= tl.load(used):
+    # The tiles of a band run side by side, so that those of one expert find its weights in L2.
+    blocks: tl.constexpr = (S.strides[6] + S.rows - 1) // S.rows
+    tile = tl.program_id(0) // (BAND * blocks) * BAND + tl.program_id(0) % BAND
+    block = tl.program_id(0) // BAND % blocks
+    await_inputs(PDL)
+    if tile >= tl.load(used):
+        return
+    places, expert = places + tile * BM, tl.load(tile_experts + tile)
+    if SHORT > 0:
+        if tl.load(places + SHORT) < 0:  # An expert's last tile is often nearly empty.
+            _tile(x, places, stack, out, x_stride, expert, block, S, SHORT)
             return
-        expert, pairs = tl.load(tile_experts + tile), tl.load(places + tile * BM + tl.arange(0, BM))
-        pointers, scale_pointers = expert_rows(stack, expert, rows, STRIDES)
-        prefetch_rows(pointers, PREFETCH, PDL)
-        x_rows = x + (tl.maximum(pairs, 0) // PAIRS_PER_ROW).to(tl.int64) * x_stride
-        if FORMAT[0] == "mxfp4":
-            result = mxfp4_product(x_rows, pointers, scale_pointers, K, BK, 1, IS_COMPILED)
-        else:
-            span: tl.constexpr = (K + BK - 1) // BK * BK
-            result = tile_product(x_rows, pointers, scale_pointers, STRIDES[2], 0, span, K, BK, FORMAT)
-    if stack[2] is not None:
-        result += expert_bias(stack, expert, rows, STRIDES)[None, :]
-    if ACTIVATION is not None:
-        result = gated_pairs(result, ACTIVATION)
-    width: tl.constexpr = ROWS if ACTIVATION is None else ROWS // 2
-    columns = block * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
-    tl.store(out + pairs.to(tl.int64)[:, None] * width + columns, result, (pairs >= 0)[:, None] & (columns < width))
+    _tile(x, places, stack, out, x_stride, expert, block, S, BM)
 
 
 def _multiply(
@@ -91,28 +146,57 @@ def _multiply(
     deals: bool = False,
 ) -> Tensor:
     """`groups` may be the ids themselves, to give each pair a tile. With `deals`, the result's columns are dealt."""
-    tables: tuple[Tensor | None, ...]
-    if isinstance(groups, Groups):
-        tables, pairs = groups[:3], groups.pair_count
-        tiles, tokens = groups.pairs.shape
-    else:
-        tables, pairs = (None, groups, None), groups.numel()
-        tiles, tokens = pairs, LONE_TILE
+    is_grouped = isinstance(groups, Groups)
+    pairs, tokens = (groups.pair_count, groups.pairs.shape[1]) if is_grouped else (groups.numel(), LONE_TILE.value)
     x, device = as_rows(x), hardware(x.device)
     out = torch.empty(pairs, weight.rows // (2 if activation else 1), dtype=x.dtype, device=x.device)
     value_bytes = max(x.element_size(), weight.data.element_size())  # Adapters may be wider than the tokens.
     tiling = grouped_tiling(weight.format, tokens, weight.rows, weight.columns, value_bytes, device)
-    depth = tiling.depth if weight.block is None else min(tiling.depth, weight.block[1])
     stack, strides = stack_operands(weight)
-    block = tiling.rows // tiling.splits
-    launch(
-        _grouped_product, (tiles * ceil_div(weight.rows, block),), x.device,
-        x, *tables, stack, out, x.stride(0), pairs // max(len(x), 1), strides, weight.columns,
-        activation and tuple(activation), interleaved, deals, format_of(weight), device.capability > 0,
-        tokens, block, depth, tiling.splits, min(tiling.prefetch, weight.data.shape[-1] * weight.data.element_size()),
-        num_warps=tiling.warps, num_stages=tiling.stages,
+    sizes = Sizes(
+        strides, weight.columns, pairs // max(len(x), 1), activation and tuple(activation), interleaved, deals,
+        format_of(weight), device.capability > 0, tiling.rows // tiling.splits,
+        tiling.depth if weight.block is None else min(tiling.depth, weight.block[1]),
+        min(tiling.prefetch, weight.data.shape[-1] * weight.data.element_size()),
     )  # fmt: skip
+    blocks, options = ceil_div(weight.rows, sizes.rows), {"num_warps": tiling.warps, "num_stages": tiling.stages}
+    if isinstance(groups, Groups):
+        band, short = tile_order(tokens)
+        grid = (ceil_div(len(groups.pairs), band) * band * blocks,)
+        launch(
+            _grouped_product,
+            grid,
+            x.device,
+            x,
+            *groups[:3],
+            stack,
+            out,
+            x.stride(0),
+            sizes,
+            tokens,
+            band,
+            short,
+            **options,
+        )
+    else:
+        launch(
+            _lone_product,
+            (blocks, pairs),
+            x.device,
+            x,
+            groups,
+            stack,
+            out,
+            x.stride(0),
+            sizes,
+            tiling.splits,
+            **options,
+        )
     return out
+
+
+def tile_order(tokens):
+    return (8, 32) if tokens >= 128 else (1, 0)
 
 
 def grouped_product(

@@ -9,6 +9,7 @@ from ..launch import await_inputs, launch, power_of_two, tl, triton
 from .tiling import tile_tokens
 
 BLOCK = 1024
+MAX_SELF_COUNTED = tl.constexpr(256)  # With this few experts and one block of pairs, no kernel need count ahead.
 MAX_SCANNED = 1 << 23  # experts times pairs; past this a sort beats each expert scanning all pairs
 
 
@@ -48,11 +49,16 @@ def _place(
 ) -> None:
     expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     await_inputs(PDL)
-    count = tl.load(counts + expert)
+    everyone = tl.arange(0, BE)
+    if bounds is None and BE <= MAX_SELF_COUNTED and pair_count <= BLOCK:
+        chosen = tl.load(ids + lanes, lanes < pair_count, -1).to(tl.int32)
+        all_counts = tl.histogram(chosen, BE, (chosen >= 0) & (chosen < EXPERTS))
+    else:
+        all_counts = tl.load(counts + everyone, everyone <= expert, 0)
+    count = tl.sum(tl.where(everyone == expert, all_counts, 0))
     if (count == 0) & (expert < EXPERTS - 1):
         return
-    earlier = tl.arange(0, BE)
-    first_tile = tl.sum(tl.cdiv(tl.load(counts + earlier, earlier < expert, 0), tile_size))
+    first_tile = tl.sum(tl.where(everyone < expert, tl.cdiv(all_counts, tile_size), 0))
     tiles = tl.cdiv(count, tile_size)
     if expert == EXPERTS - 1:
         tl.store(used, first_tile + tiles)
@@ -82,14 +88,26 @@ def group_pairs(ids: Tensor, experts: int) -> Groups:
         torch.empty(shape, dtype=torch.int32, device=device) for shape in ((tiles, size), (tiles,), (1,), (experts,))
     )
     bounds = None
-    if experts * pairs <= MAX_SCANNED:
-        launch(_count, (experts,), device, ids, counts, pairs, BLOCK)
-    else:
+    if experts * pairs > MAX_SCANNED:
         in_order, ids = ids.flatten().int().sort(stable=True)
         bounds = torch.searchsorted(
             in_order, torch.arange(experts + 1, dtype=torch.int32, device=device), out_int32=True
         )
         counts = bounds.diff()
-    arguments = (ids, counts, bounds, places, tile_experts, used, pairs, size, experts, power_of_two(experts), BLOCK)
+    elif experts > MAX_SELF_COUNTED or pairs > BLOCK:
+        launch(_count, (experts,), device, ids, counts, pairs, BLOCK)
+    arguments = (
+        ids,
+        counts,
+        bounds,
+        places,
+        tile_experts,
+        used,
+        pairs,
+        size,
+        experts,
+        power_of_two(experts, 32),
+        BLOCK,
+    )
     launch(_place, (experts,), device, *arguments)
     return Groups(places, tile_experts, used, pairs)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..activation.kernel import gated_pairs
 from ..launch import await_inputs, ceil_div, hardware, launch, prefetch_rows, tl, triton
-from ..norm.kernel import as_rows
+from ..norm.kernel import as_rows, norm_operands
 from ..operands import ExpertWeights, Norm, SharedExpert
-from ..products import add_strip, empty_sums, format_of, load_strip, vector_product
+from ..products import add_strip, empty_sums, format_of, load_strip, load_vector, vector_product
 from .addressing import block_rows, expert_bias, expert_rows, gate_up_rows, stack_operands
 from .combine_kernel import shared_share, store_sum
 from .tiling import is_sparse, pair_tiling
@@ -51,11 +51,9 @@ def _gate_up(
     ids: tl.tensor,
     stack: tl.tuple,
     shared: tl.tuple,
-    norm: tl.tensor,
+    norm: tl.tuple,
     inner: tl.tensor,
     x_stride: int,
-    eps: float,
-    OFFSET: tl.constexpr,
     STRIDES: tl.constexpr,
     TOP_K: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -83,7 +81,7 @@ def _gate_up(
         pointers = _or_shared(pointers, (slot == TOP_K) & (both % 2 == 1), shared, 1, both // 2, STRIDES)
     bias = expert_bias(stack, expert, rows, STRIDES)
     x += token * x_stride
-    result = vector_product(x, pointers[0], pointers[1], norm, eps, OFFSET, K, BK, FORMAT, 0, False) + bias
+    result = vector_product(x, pointers[0], pointers[1], norm, K, BK, FORMAT, 0, False) + bias
     units = block * (BN // 2) + tl.arange(0, BN // 2)[None, :]
     activated = gated_pairs(result[None, :], ACTIVATION)
     tl.store(inner + tl.program_id(1) * INNER + units, activated, units < INNER)
@@ -144,8 +142,8 @@ def _down(
     await_inputs(PDL)
     sums = empty_sums(BN, BK, FORMAT)
     for index in tl.range(SLOTS * strips, num_stages=1):
-        pair, columns = index // strips, index % strips * BK + tl.arange(0, BK)
-        values = tl.load(inner + (token * SLOTS + pair) * K + columns, columns < K, 0.0).to(tl.float32)
+        pair = index // strips
+        values = load_vector(inner + (token * SLOTS + pair) * K, index % strips * BK, K, BK, FORMAT).to(tl.float32)
         values *= tl.load(weights + pair, pair < TOP_K, last_weight)
         current, current_scales = strip, scales
         following = _down_rows(ids, (index + 1) // strips, stack, shared, rows, STRIDES, TOP_K)
@@ -183,8 +181,7 @@ def pair_experts_triton(
     tiling = pair_tiling(experts.gate_up.format, width, False, tokens == 1, hardware(device))
     launch(
         _gate_up, (ceil_div(2 * inner_size, tiling.rows), tokens * slots), device,
-        x, ids, stack, absorbed, norm and norm.weight, inner, x.stride(0),
-        norm.eps if norm else 0.0, norm.offset if norm else 0.0, strides, top_k, slots, width, inner_size,
+        x, ids, stack, absorbed, norm_operands(norm), inner, x.stride(0), strides, top_k, slots, width, inner_size,
         experts.interleaved, tuple(experts.activation), format_of(experts.gate_up), tiling.rows, tiling.depth,
         num_warps=tiling.warps,
     )  # fmt: skip

@@ -40,6 +40,10 @@ def as_rows(x: Tensor) -> Tensor:
     return x if x.stride(1) == 1 else x.contiguous()
 
 
+def norm_operands(norm: Norm | None) -> tuple | None:
+    return None if norm is None else (norm.weight, float(norm.eps), float(norm.offset))
+
+
 def rms_norm_triton(x: Tensor, norm: Norm | None, deals: bool = False) -> Tensor:
     out, rows = torch.empty(x.shape, dtype=x.dtype, device=x.device), as_rows(x)
     weight, eps, offset = (None, 0.0, 0.0) if norm is None else norm[:3]

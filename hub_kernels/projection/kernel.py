@@ -1,4 +1,4 @@
-"""One launch for up to four matrices that share their input, for a few tokens."""
+"""One launch for all the matrices that share their input, for a few tokens."""
 
 from collections.abc import Sequence
 
@@ -7,35 +7,35 @@ from torch import Tensor
 
 from ..activation.kernel import gated_pairs
 from ..launch import await_inputs, ceil_div, hardware, launch, power_of_two, prefetch_rows, tl, triton
-from ..norm.kernel import as_rows, rms_norm_triton
+from ..norm.kernel import as_rows, norm_operands, rms_norm_triton
 from ..operands import Activation, Norm, Weight
-from ..products import format_of, rows_per_scale, tile_product, vector_product
-from .tiling import tile_tiling, vector_tiling
+from ..products import tile_product, vector_product
+from .plan import plan_projection
 
-NO_ACTIVATION = (None, 0.0, 0.0)
+MAX_NORMED_TOKENS = 16  # Up to here each program redoes the norm sooner than another kernel would start.
 
 
 @triton.jit
-def _locate(ROWS: tl.constexpr, BN: tl.constexpr, IS_GATED: tl.constexpr) -> tl.tuple:
+def _locate(block: int, RUN: tl.constexpr, BN: tl.constexpr, IS_GATED: tl.constexpr) -> tl.tuple:
     """This program's (matrix, rows in it, that matrix's size, where its results start)."""
-    block, lanes = tl.program_id(0), tl.arange(0, BN)
+    lanes = tl.arange(0, BN)
     if IS_GATED:
-        return lanes % 2, block * (BN // 2) + lanes // 2, block * 0 + ROWS[0], block * 0
+        return lanes % 2, block * (BN // 2) + lanes // 2, block * 0 + RUN.sizes[0], block * 0
     else:
-        matrix, size, start = block * 0, block * 0 + ROWS[0], block * 0
-        for index in tl.static_range(1, len(ROWS)):
-            blocks = (ROWS[index - 1] + BN - 1) // BN
+        matrix, size, start = block * 0, block * 0 + RUN.sizes[0], block * 0
+        for index in tl.static_range(1, len(RUN.sizes)):
+            blocks = (RUN.sizes[index - 1] + BN - 1) // BN
             is_later = (matrix == index - 1) & (block >= blocks)
-            matrix, size = tl.where(is_later, index, matrix), tl.where(is_later, ROWS[index], size)
-            block, start = block - is_later * blocks, start + is_later * ROWS[index - 1]
+            matrix, size = tl.where(is_later, index, matrix), tl.where(is_later, RUN.sizes[index], size)
+            block, start = block - is_later * blocks, start + is_later * RUN.sizes[index - 1]
         return matrix, block * BN + lanes, size, start
 
 
 @triton.jit
-def _pick(pointers: tl.tuple, matrix: tl.tensor) -> tl.tensor:
-    picked = pointers[0] + matrix * 0
-    for index in tl.static_range(1, len(pointers)):
-        picked = tl.where(matrix == index, pointers[index], picked)
+def _pick(pointers: tl.tuple, matrix: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    picked = pointers[RUN.first_matrix] + matrix * 0
+    for index in tl.static_range(1, len(RUN.sizes)):
+        picked = tl.where(matrix == index, pointers[RUN.first_matrix + index], picked)
     return picked
 
 
@@ -59,62 +59,77 @@ def _finish(
     tl.store(out + places, result, inside)
 
 
+@triton.jit
+def _project_run(
+    x: tl.tensor,
+    weights: tl.tuple,
+    scales: tl.tuple,
+    biases: tl.tuple,
+    norm: tl.tuple,
+    residual: tl.tensor,
+    out: tl.tensor,
+    token_count: int,
+    x_stride: int,
+    scale: float,
+    INDEX: tl.constexpr,
+    S: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    RUN: tl.constexpr = S.runs[INDEX]
+    FORMAT: tl.constexpr = RUN.format
+    block = tl.program_id(0) - RUN.first_block
+    matrix, wanted, size, start = _locate(block, RUN, S.rows, S.activation is not None)
+    rows = tl.minimum(wanted, size - 1)
+    pointers = _pick(weights, matrix, RUN) + rows.to(tl.int64) * S.columns
+    scale_pointers = pointers
+    if FORMAT[0] != "dense":
+        scale_pointers = _pick(scales, matrix, RUN) + rows // RUN.rows_per_scale * tl.cdiv(S.columns, FORMAT[1])
+    bias = tl.zeros(rows.shape, tl.float32)
+    for index in tl.static_range(len(RUN.sizes)):
+        if biases[RUN.first_matrix + index] is not None:
+            is_here = (matrix == index) & (tl.program_id(1) == 0)
+            bias += tl.load(biases[RUN.first_matrix + index] + rows, is_here, 0.0).to(tl.float32)
+
+    tokens = tl.arange(0, S.tokens)
+    if S.tokens == 1:
+        result = vector_product(x, pointers, scale_pointers, norm, S.columns, S.depth, FORMAT, RUN.prefetch, PDL)
+        result = result[None, :]
+    else:
+        first = tl.program_id(1) * S.span
+        prefetch_rows(pointers + first, RUN.prefetch, PDL)
+        await_inputs(PDL)
+        x_rows = x + tl.minimum(tokens, token_count - 1) * x_stride
+        result = tile_product(x_rows, pointers, scale_pointers, norm, 1, first, S.span, S.columns, S.depth, FORMAT)
+        out += tl.program_id(1) * token_count * S.width
+    result += bias[None, :]
+    if S.activation is not None:
+        result, wanted = (
+            gated_pairs(result, tl.constexpr(S.activation)),
+            block * (S.rows // 2) + tl.arange(0, S.rows // 2),
+        )
+    columns = RUN.first_result + start + wanted
+    _finish(result, tokens, token_count, columns, wanted < size, residual, out, scale, S.width)
+
+
 @triton.jit(do_not_specialize=["token_count"])
 def _project(
     x: tl.tensor,
     weights: tl.tuple,
     scales: tl.tuple,
     biases: tl.tuple,
-    norm: tl.tensor,
+    norm: tl.tuple,
     residual: tl.tensor,
     out: tl.tensor,
     token_count: int,
     x_stride: int,
-    eps: float,
     scale: float,
-    OFFSET: tl.constexpr,
-    ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    K: tl.constexpr,
-    FORMAT: tl.constexpr,
-    ROWS_PER_SCALE: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-    SPAN: tl.constexpr,
-    PREFETCH: tl.constexpr,
+    S: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    is_gated: tl.constexpr = ACTIVATION[0] is not None
-    matrix, wanted, size, start = _locate(ROWS, BN, is_gated)
-    rows = tl.minimum(wanted, size - 1)
-    pointers = _pick(weights, matrix) + rows.to(tl.int64) * K
-    scale_pointers = pointers
-    if scales is not None:
-        scale_pointers = _pick(scales, matrix) + rows // ROWS_PER_SCALE * ((K + FORMAT[1] - 1) // FORMAT[1])
-    bias = tl.zeros([BN], tl.float32)
-    for index in tl.static_range(len(ROWS)):
-        if biases[index] is not None:
-            bias += tl.load(biases[index] + rows, (matrix == index) & (tl.program_id(1) == 0), 0.0).to(tl.float32)
-
-    tokens = tl.arange(0, BM)
-    if BM == 1:
-        result = vector_product(x, pointers, scale_pointers, norm, eps, OFFSET, K, BK, FORMAT, PREFETCH, PDL)[None, :]
-    else:
-        first = tl.program_id(1) * SPAN
-        prefetch_rows(pointers + first, PREFETCH, PDL)
-        await_inputs(PDL)
-        x_rows = x + tl.minimum(tokens, token_count - 1) * x_stride
-        result = tile_product(x_rows, pointers, scale_pointers, 1, first, SPAN, K, BK, FORMAT)
-        out += tl.program_id(1) * token_count * WIDTH
-    result += bias[None, :]
-    if is_gated:
-        result = gated_pairs(result, ACTIVATION)
-        units = tl.program_id(0) * (BN // 2) + tl.arange(0, BN // 2)
-        _finish(result, tokens, token_count, units, units < size, residual, out, scale, WIDTH)
-    else:
-        _finish(result, tokens, token_count, start + wanted, wanted < size, residual, out, scale, WIDTH)
+    block = tl.program_id(0)
+    for index in tl.static_range(len(S.runs)):
+        if len(S.runs) == 1 or (block >= S.runs[index].first_block and block < S.runs[index].end_block):
+            _project_run(x, weights, scales, biases, norm, residual, out, token_count, x_stride, scale, index, S, PDL)
 
 
 @triton.jit(do_not_specialize=["token_count"])
@@ -148,40 +163,24 @@ def project_triton(
     scale: float = 1.0,
 ) -> Tensor:
     """The products side by side, [..., all rows]; or, with an activation, the gated product of two matrices."""
-    first, device, leading = weights[0], x.device, x.shape[:-1]
-    sizes, columns = tuple(weight.rows for weight in weights), x.shape[-1]
-    width, tokens = sum(sizes) if activation is None else sizes[0], x.numel() // columns
-    weight_format = format_of(first)
-    if tokens == 1:
-        block_tokens, tiling = 1, vector_tiling(sum(sizes), columns, first.data.element_size(), hardware(device))
-        if activation is not None:
-            tiling = tiling._replace(rows=max(tiling.rows, 2))  # a gate row and its up row
-    else:
-        x, norm = x if norm is None else rms_norm_triton(x, norm), None
-        block_tokens = power_of_two(tokens, 16)
-        tiling = tile_tiling(block_tokens, sum(sizes), columns, x.element_size(), activation is None, hardware(device))
-        if first.block is not None:
-            tiling = tiling._replace(depth=min(tiling.depth, first.block[1]))
-    x, residual = as_rows(x), None if residual is None else residual.contiguous()
-    span = ceil_div(columns, tiling.splits * tiling.depth) * tiling.depth
-    splits = ceil_div(columns, span)
-    out = torch.empty(*leading, width, dtype=dtype, device=device)
+    device, columns = x.device, x.shape[-1]
+    matrices = tuple((weight.rows, weight.data.element_size(), weight.block) for weight in weights)
+    tokens = x.numel() // columns
+    height = 1 if tokens == 1 else power_of_two(tokens, 16)
+    # The tensor cores would take x times the norm's weight, which float16 may not hold.
+    if norm is not None and tokens > 1 and (tokens > MAX_NORMED_TOKENS or x.dtype == torch.float16):
+        x, norm = rms_norm_triton(x, norm), None
+    plan = plan_projection(height, matrices, columns, x.element_size(), norm is not None, activation, hardware(device))
+    width, splits = plan.sizes.width, plan.grid[1]
+    out = torch.empty(*x.shape[:-1], width, dtype=dtype, device=device)
     parts = out if splits == 1 else torch.empty(splits, tokens, width, dtype=torch.float32, device=device)
-    if activation is None:
-        blocks = sum(ceil_div(size, tiling.rows) for size in sizes)
-    else:
-        blocks = ceil_div(width, tiling.rows // 2)
-    prefetch = min(tiling.prefetch, (columns - (splits - 1) * span) * first.data.element_size())
+    x, residual = as_rows(x), None if residual is None else residual.contiguous()
+    data, biases, scales, _ = zip(*weights, strict=True)
     launch(
-        _project, (blocks, splits), device,
-        x, tuple(weight.data for weight in weights),
-        None if first.scales is None else tuple(weight.scales for weight in weights),
-        tuple(weight.bias for weight in weights), None if norm is None else norm.weight,
-        residual if splits == 1 else None, parts, tokens, x.stride(0) if tokens > 1 else 0,
-        0.0 if norm is None else norm.eps, float(scale) if splits == 1 else 1.0, 0.0 if norm is None else norm.offset,
-        sizes, width, columns, weight_format, rows_per_scale(first), tuple(activation or NO_ACTIVATION),
-        block_tokens, tiling.rows, tiling.depth, span, prefetch,
-        num_warps=tiling.warps, num_stages=tiling.stages,
+        _project, plan.grid, device,
+        x, data, scales, biases, norm_operands(norm), residual if splits == 1 else None, parts,
+        tokens, x.stride(0) if tokens > 1 else 0, float(scale) if splits == 1 else 1.0, plan.sizes,
+        num_warps=plan.warps, num_stages=plan.stages,
     )  # fmt: skip
     if splits > 1:
         grid = (ceil_div(width, 512), tokens)

@@ -11,7 +11,6 @@ from ..unpack.op import format_obstacle, unpack
 from .reference import add_scaled, linear_reference
 
 MAX_ROWS = 64  # With more tokens a product is no longer bound by bytes, and cuBLAS wins.
-MAX_WEIGHTS = 4
 
 
 def _use_kernel(x: Tensor, weights: Sequence[Weight], *operands: object) -> bool:
@@ -31,10 +30,6 @@ def _use_kernel(x: Tensor, weights: Sequence[Weight], *operands: object) -> bool
     return use_triton("projection", x, declined=declined)
 
 
-def _can_share_launch(weights: Sequence[Weight]) -> bool:
-    return len(weights) <= MAX_WEIGHTS and all(weight.block == weights[0].block for weight in weights)
-
-
 def project(x: Tensor, weights: Sequence[Weight], norm: Norm | None = None, in_float32: bool = False) -> list[Tensor]:
     """[W @ norm(x) + b for each weight], for `x` [..., D]. The results may be views of one buffer."""
     if not _use_kernel(x, weights, norm):
@@ -42,17 +37,13 @@ def project(x: Tensor, weights: Sequence[Weight], norm: Norm | None = None, in_f
         return [linear_reference(x, weight, in_float32) for weight in weights]
     from .kernel import project_triton
 
-    groups = [weights] if _can_share_launch(weights) else [[weight] for weight in weights]
-    results: list[Tensor] = []
-    for group in groups:
-        joined = project_triton(x, group, norm, dtype=torch.float32 if in_float32 else x.dtype)
-        results += joined.split_with_sizes([weight.rows for weight in group], dim=-1)
-    return results
+    joined = project_triton(x, weights, norm, dtype=torch.float32 if in_float32 else x.dtype)
+    return list(joined.split_with_sizes([weight.rows for weight in weights], dim=-1))
 
 
 def project_gated(x: Tensor, gate: Weight, up: Weight, activation: Activation, norm: Norm | None = None) -> Tensor:
     """act(gate @ norm(x)) * (up @ norm(x))."""
-    if _can_share_launch((gate, up)) and _use_kernel(x, (gate, up), norm):
+    if gate.block == up.block and _use_kernel(x, (gate, up), norm):
         from .kernel import project_triton
 
         return project_triton(x, (gate, up), norm, dtype=x.dtype, activation=activation)

@@ -1,7 +1,5 @@
 """How projections are cut into programs. The rules come from `benchmarks/tune_kernels.py` on an H100."""
 
-import functools
-
 from ..launch import Hardware, ceil_div, power_of_two
 from ..products import Tiling
 
@@ -9,7 +7,6 @@ RESIDENT_BYTES = 16 << 20  # A matrix this small waits whole in registers for it
 MIN_SPAN = 1024  # columns; splitting further saves less than the second kernel costs
 
 
-@functools.cache
 def vector_tiling(rows: int, columns: int, weight_bytes: int, hardware: Hardware) -> Tiling:
     whole = power_of_two(columns, 16)
     if not hardware.capability:
@@ -25,7 +22,6 @@ def vector_tiling(rows: int, columns: int, weight_bytes: int, hardware: Hardware
     return Tiling(1, min(whole, 1024 if weight_bytes > 1 else 4096), prefetch=8192)
 
 
-@functools.cache
 def tile_tiling(tokens: int, rows: int, columns: int, value_bytes: int, may_split: bool, hardware: Hardware) -> Tiling:
     """All programs should be resident at once: a second wave of a few would double the time."""
     block, splits, processors = 64, 1, hardware.processors

@@ -2,6 +2,7 @@ import torch
 from torch import Tensor
 
 from ..launch import await_inputs, ceil_div, launch, power_of_two, tl, triton
+from ..norm.kernel import norm_operands
 from ..operands import Norm, Rotation
 
 
@@ -42,10 +43,6 @@ def rotation_operands(rotation: Rotation, size: int) -> tuple[tuple, tuple]:
     if cos.stride() != sin.stride() or cos.stride(1) != 1:
         cos, sin = cos.contiguous(), sin.contiguous()
     return (cos, sin, cos.stride(0)), (size, rotation.start, cos.shape[1], rotation.interleaved)
-
-
-def norm_operands(norm: Norm | None) -> tuple | None:
-    return None if norm is None else (norm.weight, float(norm.eps), float(norm.offset))
 
 
 @triton.jit

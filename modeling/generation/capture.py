@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_modules
 
-from ...hub_kernels.backend import is_recording_choices, requested_backend, triton_obstacle
+from ...hub_kernels.backend import is_recording_choices, recorded_choices, requested_backend, triton_obstacle
 from ..layers.plain import is_intercepted
 
 # `fleetlm`, or the package that Transformers made for a stand-alone folder.
@@ -35,7 +35,7 @@ def text_modules(model: nn.Module) -> list[nn.Module]:
     return modules
 
 
-def _runs_other_code(module: nn.Module) -> bool:
+def runs_other_code(module: nn.Module) -> bool:
     """Checkpointing leaves a hook that makes embeddings require a gradient; without gradients it does nothing."""
     if module._compiled_call_impl is not None:
         return True
@@ -45,28 +45,28 @@ def _runs_other_code(module: nn.Module) -> bool:
     return is_intercepted(module) or not type(module).forward.__module__.startswith(CAPTURABLE_PACKAGES)
 
 
-def device_obstacle(weight: torch.Tensor) -> str | None:
+def device_obstacle(weight: torch.Tensor, trains: bool = False) -> str | None:
     if weight.is_meta:
         return "the model is offloaded"
     if reason := triton_obstacle(weight):
         return reason
     if not weight.is_cuda:
         return "the model is not on a CUDA device"
-    return "autocast is on" if torch.is_autocast_enabled("cuda") else None
+    return "autocast is on" if torch.is_autocast_enabled("cuda") and not trains else None
 
 
-def capture_obstacle(model: Any) -> str | None:
+def capture_obstacle(model: Any, trains: bool = False) -> str | None:
     """Why replaying a graph would not do what calling the model does, or None."""
     weight = next(model.parameters())
-    if reason := device_obstacle(weight):
+    if reason := device_obstacle(weight, trains):
         return reason
     if getattr(model.config, "distributed_config", None) is not None:
         return "the model is spread over several processes"
     for module in text_modules(model):
         kind = type(module)
-        if _runs_other_code(module):
+        if runs_other_code(module):
             return f"a {kind.__name__} is hooked, offloaded, compiled or not known to be safe in a graph"
-        dropout = getattr(module, "p" if kind is nn.Dropout else "attention_dropout", None)
+        dropout = getattr(module, "p" if kind is nn.Dropout and not trains else "attention_dropout", None)
         if module.training and dropout:
             return "dropout is active in training mode"
         for parameter in module._parameters.values():
@@ -84,9 +84,12 @@ def fingerprint(model: Any) -> list[Hashable]:
         state = module.__dict__
         hooks = len(state["_forward_hooks"]) + len(state["_forward_pre_hooks"])
         parts += type(module), hooks, "forward" in state, state["training"], state.get("_compiled_call_impl") is None
+        if state["training"]:
+            parts += len(state["_backward_hooks"]), len(state["_backward_pre_hooks"])
+            parts += state.get("p"), state.get("attention_dropout")
         for weight in state["_parameters"].values():
-            if weight is not None:
-                parts += (weight.data_ptr(), weight.shape, weight.dtype) if type(weight) is nn.Parameter else ()
+            if type(weight) is nn.Parameter:
+                parts += weight.data_ptr(), weight.shape, weight.dtype, state["training"] and weight.requires_grad
         if "merged_adapters" in state or "_disable_adapters" in state:
             parts += (repr(getattr(module, name, None)) for name in ADAPTER_STATE)
     return parts
@@ -135,8 +138,32 @@ class GraphRecorder:
         return graph
 
 
+class Replayable:
+    """Work that is done as it is the first time, and from a graph after that: one call is not worth a capture."""
+
+    def __init__(self) -> None:
+        self.graph: torch.cuda.CUDAGraph | None = None
+        self.is_capturable: bool | None = None  # known after the first run
+
+    def run(self, work: Callable[[], None], recorder: GraphRecorder) -> None:
+        if self.is_capturable and self.graph is None:
+            try:
+                self.graph = recorder.capture(work)
+            except torch.OutOfMemoryError:  # A capture cannot use the memory that PyTorch has cached.
+                self.is_capturable = False
+        if self.graph is not None:
+            self.graph.replay()
+            return
+        with recorded_choices() as choices:
+            work()
+        if self.is_capturable is None:
+            self.is_capturable = waits_for_host(choices) is None
+
+
 class GraphStore:
     """Holds a model's graphs and forgets them when the model changes. It does not refer to the model."""
+
+    trains = False  # Whether its graphs take account of dropout and autocast.
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -155,13 +182,13 @@ class GraphStore:
     def recorder_for(self, model: nn.Module) -> GraphRecorder | None:
         """The recorder for the current stream, or None if this call cannot use graphs."""
         weight = next(model.parameters())
-        if device_obstacle(weight) or is_recording_choices() or torch.cuda.is_current_stream_capturing():
+        if device_obstacle(weight, self.trains) or is_recording_choices() or torch.cuda.is_current_stream_capturing():
             return None
         current, stream = fingerprint(model), torch.cuda.current_stream(weight.device).cuda_stream
         with self.lock:
             if current != self._fingerprint:
                 self.clear()
-                self._fingerprint, self._obstacle = current, capture_obstacle(model)
+                self._fingerprint, self._obstacle = current, capture_obstacle(model, self.trains)
             if self._obstacle is None and stream not in self.recorders:
                 self.recorders[stream] = GraphRecorder(weight.device)
             return self.recorders.get(stream)

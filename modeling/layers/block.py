@@ -37,9 +37,16 @@ class Block(GradientCheckpointingLayer):
     def mixer(self) -> Any:
         return self._modules[self.mixer_name]
 
-    def branches(self, x: Tensor, tokens: Tokens, **extra: Any) -> Tensor:
-        x = run_branch(x, self.input_layernorm, self.mixer, tokens, x, self.scale)
+    def add_mixer(self, x: Tensor, tokens: Tokens) -> Tensor:
+        return run_branch(x, self.input_layernorm, self.mixer, tokens, x, self.scale)
+
+    def add_mlp(self, x: Tensor, tokens: Tokens, **extra: Any) -> Tensor:
         return run_branch(x, self.post_attention_layernorm, self.mlp, tokens, x, self.scale, **extra)
+
+    def branches(self, x: Tensor, tokens: Tokens, kept: Tensor | None = None, **extra: Any) -> Tensor:
+        """Given the places of the `kept` tokens, the result is theirs alone, as [kept, 1, D]."""
+        x = self.add_mixer(x, tokens)
+        return self.add_mlp(x if kept is None else x.flatten(0, 1)[kept.to(x.device), None], tokens, **extra)
 
     def forward(self, x: Tensor, tokens: Tokens, **extra: Any) -> Tensor | tuple[Tensor, Tensor]:
         x = self.branches(x, tokens, **extra)

@@ -22,7 +22,7 @@ from ..transformers_hooks import FleetGenerationMixin
 from .decoder import accepts_old_cache_name
 from .fp8 import Fp8Linear
 from .linear import Fused, apply_output, weights_of
-from .plain import check_unpackable
+from .plain import check_unpackable, is_intercepted
 
 
 class CausalName(str):
@@ -139,14 +139,14 @@ class CausalLM(FleetGenerationMixin, Trainable):
         scored = self._read_labels(labels, inputs)
         is_training = scored is not None and self.training and torch.is_grad_enabled()
         trains_draft_head = is_training and self.draft_loss_weight > 0
-        keeps_all = isinstance(logits_to_keep, int) and logits_to_keep == 0
+        keeps_all, keeps_last = (isinstance(logits_to_keep, int) and logits_to_keep == count for count in (0, 1))
         outputs = self.model(
             **inputs,
             cache=cache,
             use_cache=use_cache,
             output_hidden_states=output_hidden_states,
             feeds_head=self.lm_head is not None,
-            last_token_only=scored is None and isinstance(logits_to_keep, int) and logits_to_keep == 1,
+            last_token_only=keeps_last and scored is None and not is_intercepted(self.model),
             trains_draft_head=trains_draft_head,
             return_dict=True,
         )

@@ -1,7 +1,7 @@
 """The text stack: one forward for training, prefill and decoding."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +11,11 @@ from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 
 from ...configuration.base import DecoderConfig
+from ..generation.capture import runs_other_code
 from ..generation.prefill_graphs import PrefillGraphs
 from ..placement.paged import PagedTokens, is_paged
 from ..training.balancing import warn_of_heavy_balancing
+from ..training.block_graphs import BlockGraphs
 from ..training.idle import with_idle_gradients
 from .block import Block
 from .cache import RingLayer, ledger_of, take_over
@@ -60,6 +62,10 @@ def cache_layer(block: Any, index: int, ledger: Ledger) -> RingLayer:
     return block.mixer.cache_layer(ledger)
 
 
+def first_projection(block: nn.Module) -> nn.Module | None:
+    return next(block.mixer.children()) if isinstance(block, Block) else None
+
+
 class Decoder(FleetPreTrainedModel):
     """Embeddings, blocks and a final norm. A family's base model builds the parts and calls `assemble`."""
 
@@ -79,7 +85,7 @@ class Decoder(FleetPreTrainedModel):
         self.layers = nn.ModuleList(blocks)
         self.norm = norm
         self.rotary = rotary or Rotary(config)
-        self.prefill_graphs = PrefillGraphs()
+        self.prefill_graphs, self.block_graphs = PrefillGraphs(), BlockGraphs()
         self.gradient_checkpointing = False
         self.post_init()
 
@@ -128,7 +134,7 @@ class Decoder(FleetPreTrainedModel):
 
         `output_hidden_states` may list indices; the other entries are then None. Unless `feeds_head`, the
         forward then stops after the last layer needed, and `last_hidden_state` is that layer's output.
-        With `last_token_only` no work is spent on padding, whose outputs mean nothing.
+        With `last_token_only` only the last column of `last_hidden_state` has a meaning, and it may have no others.
         """
         config = self.config
         if (input_ids is None) == (inputs_embeds is None):
@@ -176,7 +182,12 @@ class Decoder(FleetPreTrainedModel):
             elif input_ids is not None and is_causal and not (ledger and ledger.seen):
                 shared_padding = repeated_padding(real, input_ids)
         tokens.lay_out(self.rotary, x.device, starts, position_ids, shared_padding, config.max_position_embeddings)
-        outputs = self._run_blocks(x, tokens, depth, selected)
+        kept = None
+        if last_token_only and shape[1] > 1 and not (selected or tokens.router_logits is not None or self.training):
+            kept = (
+                tokens.last_places(x.device) if not torch.compiler.is_compiling() and self._ends_unobserved() else None
+            )
+        outputs = self._run_blocks(x, tokens, depth, selected, kept)
         if self.training and torch.is_grad_enabled():
             usage = input_ids is not None, kwargs.get("trains_draft_head", False)
             outputs.last_hidden_state = with_idle_gradients(outputs.last_hidden_state, self, *usage)
@@ -186,17 +197,36 @@ class Decoder(FleetPreTrainedModel):
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self.prefill_graphs.clear()  # `.to()` and its kin: the graphs would be stale.
+        self.block_graphs.clear()
         return super()._apply(*args, **kwargs)
 
-    def _run_blocks(self, x: Tensor, tokens: Tokens, depth: int, selected: set[int]) -> MoeModelOutputWithPast:
+    def train(self, mode: bool = True) -> Self:
+        if not mode:
+            self.block_graphs.clear()  # Evaluation may need their memory.
+        return super().train(mode)
+
+    def _ends_unobserved(self) -> bool:
+        """Whether nothing but the head reads what the last block's MLP gives."""
+        last = self.layers[self.depth - 1]
+        return isinstance(last, Block) and not any(map(runs_other_code, (self, self.norm, *last.modules())))
+
+    def _run_blocks(
+        self, x: Tensor, tokens: Tokens, depth: int, selected: set[int], kept: Tensor | None = None
+    ) -> MoeModelOutputWithPast:
+        """Given the places of the `kept` tokens, one in each row, the last hidden state is theirs alone."""
         router_logits = []
 
-        def blocks(x: Tensor, tokens: Tokens) -> dict[int, Tensor]:
+        def blocks(x: Tensor, tokens: Tokens, kept: Tensor | None, call: Any = None) -> dict[int, Tensor]:
             found = {}
             for index, block in zip(range(depth), self.layers, strict=False):
                 if index in selected:
                     found[index] = x
-                x = block(x, tokens, **self.block_arguments(index))
+                if tokens.is_step:
+                    tokens.next_projection = first_projection(self.layers[(index + 1) % depth])
+                extra = self.block_arguments(index) | (
+                    {"kept": kept} if kept is not None and index + 1 == depth else {}
+                )
+                x = block(x, tokens, **extra) if call is None else call(block, x)
                 if isinstance(x, tuple):
                     x, logits = x
                     router_logits.append(
@@ -205,13 +235,19 @@ class Decoder(FleetPreTrainedModel):
             return found | {depth: self.norm(x) if depth == self.depth and self.norm is not None else x}
 
         x = tokens.gather(x)
-        found = self.prefill_graphs.run(self, x, tokens, blocks, (depth, *sorted(selected))) or blocks(x, tokens)
+        if graphed := self.block_graphs.prepare(self, x, tokens):
+            found = blocks(graphed[0], tokens, None, graphed[1])
+            found = {index: state[0, : x.shape[:2].numel()].view(x.shape) for index, state in found.items()}
+        else:
+            replayed = self.prefill_graphs.run(self, x, tokens, kept, blocks, (depth, *sorted(selected)))
+            found = replayed or blocks(x, tokens, kept)
         x = found[depth]
         is_readable = not x.is_meta and not (tokens.ledger and tokens.ledger.is_managed)
         if x.dtype == torch.float16 and is_readable and not x.isfinite().all():
             raise FloatingPointError("The activations overflowed float16. Load the model in bfloat16 or float32.")
         tokens.finish()
-        found = {index: tokens.scatter(state) for index, state in found.items()}
+        if kept is None:
+            found = {index: tokens.scatter(state) for index, state in found.items()}
         x, states = found[depth], [found[index] if index in selected else None for index in range(self.depth + 1)]
         return MoeModelOutputWithPast(
             last_hidden_state=x,

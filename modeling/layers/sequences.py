@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...hub_kernels.attention.ranges import KeyRanges
+from ...hub_kernels.upload import upload
 
 
 class Entries(NamedTuple):
@@ -50,6 +51,8 @@ class Sequences:
         keep = slice(None) if computed is None else computed.ravel()
         self.owner, self.rank, self.real, self.positions = owner[keep], rank[keep], real[keep], positions[keep]
         self.has_padding = not self.real.all()
+        is_even = not self.past.any() and (self.counts == self.counts[0]).all()
+        self.common_length = int(self.counts[0]) if is_even else None  # if all are new, and equally long
         self._remembered: dict[tuple, Any] = {}
 
     def _remember(self, key: tuple, compute: Callable[[], Any]) -> Any:
@@ -58,7 +61,7 @@ class Sequences:
         return self._remembered[key]
 
     def real_index(self, device: torch.device) -> Tensor:
-        return self._remember(("real", device), lambda: torch.from_numpy(np.flatnonzero(self.real)).to(device))
+        return self._remember(("real", device), lambda: upload(np.flatnonzero(self.real), device))
 
     def only_real(self, x: Tensor) -> Tensor:
         return x[self.real_index(x.device)] if self.has_padding else x
@@ -84,11 +87,10 @@ class Sequences:
             if not is_causal:
                 stop = start + sizes[self.owner]
                 end = stop if window is None else np.minimum(stop, end + window - 1)
-            length = int(self.counts[0])
-            is_uniform = not self.has_padding and not self.past.any() and (self.counts == length).all()
-            is_plain = is_uniform and is_causal and length <= (window or length)
+            length = self.common_length
+            is_plain = length is not None and not self.has_padding and is_causal and length <= (window or length)
             bounds = np.stack([first, end]).astype(np.int32)
-            first_key, end_key = (torch.from_numpy(bound).to(device) for bound in bounds)
+            first_key, end_key = (upload(bound, device) for bound in bounds)
             return KeyRanges(first_key, end_key, bounds, length if is_plain else None)
 
         return self._remember(("ranges", window, is_causal, device), compute)
@@ -100,7 +102,7 @@ class Sequences:
             past = self.visible_past(window)
             rows, index = ragged_range(self.past - past, past)
             order = np.argsort(np.concatenate([rows, self.owner[self.real]]), kind="stable")
-            return Entries(*(torch.from_numpy(x).to(device) for x in (rows, index % slots, order)))
+            return Entries(*(upload(x, device) for x in (rows, index % slots, order)))
 
         return self._remember(("cached", window, slots, device), compute)
 
@@ -111,7 +113,7 @@ class Sequences:
             kept = np.minimum(self.counts, slots)
             rows, rank = ragged_range(self.counts - kept, kept)
             parts = (rows, (self.past[rows] + rank) % slots, self.offsets[rows] + rank)
-            return Entries(*(torch.from_numpy(x).to(device) for x in parts))
+            return Entries(*(upload(x, device) for x in parts))
 
         return self._remember(("new", slots, device), compute)
 
@@ -125,12 +127,12 @@ class Sequences:
             pieces, done = [], np.zeros_like(self.counts)
             for remaining in range(min(single, int(self.counts.max())), -1, -1):
                 counts = np.maximum(self.counts - remaining, 0) - done
-                index = torch.from_numpy(ragged_range(self.offsets + done, counts)[1]).to(device) if single else None
+                index = upload(ragged_range(self.offsets + done, counts)[1], device) if single else None
                 done = done + counts
-                pieces.append((index, counts.tolist(), torch.from_numpy(self.past + done).to(device)))
+                pieces.append((index, counts.tolist(), upload(self.past + done, device)))
             return pieces
 
         return self._remember(("pieces", single, device), compute)
 
     def lengths_before(self, device: torch.device) -> Tensor:
-        return self._remember(("past", device), lambda: torch.from_numpy(self.past).to(device))
+        return self._remember(("past", device), lambda: upload(self.past, device))

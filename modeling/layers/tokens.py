@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Cache
 
 from ...hub_kernels.attention.ranges import KeyRanges
 from ...hub_kernels.operands import Rotation
+from ...hub_kernels.upload import upload
 from .cache import ledger_of, make_writable
 from .ledger import MAX_STEP_TOKENS, Ledger
 from .rotary import Rotary
@@ -32,6 +33,7 @@ class Tokens:
         self.attentions: list[Tensor] | None = None
         self.router_logits: list[Tensor] | None = None
         self.stand_ins: Tensor | None = None  # [B * T]: the computed token that serves each place, if some are shared
+        self.next_projection: nn.Module | None = None  # In a step, the first that the next block applies.
         self._computed: Tensor | None = None
         self._given_positions: Tensor | None = None
         self._rotation: Rotation
@@ -51,15 +53,21 @@ class Tokens:
 
     def with_cached(self, layer: int, k: Tensor, v: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Caches the real keys and values, and returns them after the cached ones that they can see."""
+        assert self.sequences is not None
+        k, v = self.sequences.only_real(k), None if v is None else self.sequences.only_real(v)
+        return (k, v) if self.cache is None else self.cache_real(layer, k, v)
+
+    def cache_real(self, layer: int, k: Tensor, v: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The same for keys and values without padding."""
         sequences = self.sequences
-        assert sequences is not None
-        k, v = sequences.only_real(k), None if v is None else sequences.only_real(v)
-        if self.cache is None:
-            return k, v
-        rings = self.cache.layers[layer]
+        assert sequences is not None and self.cache is not None
+        rings, length = self.cache.layers[layer], sequences.common_length
 
         def extend(buffer: Tensor, new: Tensor) -> Tensor:
             slots, device, joined = buffer.shape[2], buffer.device, new
+            if length is not None and length <= slots:
+                buffer[:, :, :length] = new.unflatten(0, (len(buffer), length)).transpose(1, 2)
+                return new
             if sequences.past.any():
                 cached = sequences.cached_entries(rings.window, slots, device)
                 joined = torch.cat([buffer[cached.rows, :, cached.slots].to(new.dtype), new])
@@ -80,6 +88,12 @@ class Tokens:
         """The inverse of `gather`."""
         return x if self.stand_ins is None else x[0, self.stand_ins.to(x.device)].unflatten(0, self.shape)
 
+    def last_places(self, device: torch.device) -> Tensor:
+        """[B]: the place of each row's last token among those that are computed."""
+        rows, columns = self.shape
+        places = torch.arange(columns - 1, rows * columns, columns, device=device)
+        return places if self.stand_ins is None else self.stand_ins[places]
+
     def finish(self) -> None:
         """Counts the tokens as cached. Until then a failed forward has added nothing."""
         if self.ledger is None or self.ledger.counters is None:
@@ -92,7 +106,7 @@ class Tokens:
         if self.sequences is None:
             counters += self.shape[1]
         else:
-            counters += torch.from_numpy(self.sequences.counts).to(counters)
+            counters += upload(self.sequences.counts, counters.device)
         if not self.ledger.is_managed:
             self.ledger.add_columns(self.shape[1], self.real, None if jumps is None else jumps.cpu().numpy())
         if self.sequences is not None and self.ledger.is_recurrent and not self.ledger.is_recording:
@@ -169,9 +183,9 @@ class Tokens:
             if self.shape[1] == 1:
                 return following[:, None]
             return (following[:, None] + torch.arange(self.shape[1], device=device, dtype=torch.int32)).view(-1, 1)
-        positions = torch.from_numpy(self.sequences.positions).to(device)
+        positions = upload(self.sequences.positions, device)
         if following is not None and self.sequences.past.any():
-            positions = positions + following[torch.from_numpy(self.sequences.owner).to(device)]
+            positions = positions + following[upload(self.sequences.owner, device)]
         return positions[:, None]
 
 

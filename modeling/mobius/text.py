@@ -82,10 +82,14 @@ class MobiusBlock(Block):
     def initial_values(self) -> dict[str, float]:
         return {"attn_layer_scale": 0.0, "ffn_layer_scale": 0.0}
 
-    def branches(self, x: Tensor, tokens: Tokens, **extra: Any) -> Tensor:
+    def add_mixer(self, x: Tensor, tokens: Tokens) -> Tensor:
         if not self.has_layer_scale:
-            return super().branches(x, tokens, **extra)
-        x = x + (1 + self.attn_layer_scale) * self.mixer(self.input_layernorm(x), tokens)
+            return super().add_mixer(x, tokens)
+        return x + (1 + self.attn_layer_scale) * self.mixer(self.input_layernorm(x), tokens)
+
+    def add_mlp(self, x: Tensor, tokens: Tokens, **extra: Any) -> Tensor:
+        if not self.has_layer_scale:
+            return super().add_mlp(x, tokens, **extra)
         return x + (1 + self.ffn_layer_scale) * self.mlp(self.post_attention_layernorm(x), tokens, **extra)
 
 

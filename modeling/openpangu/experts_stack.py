@@ -60,10 +60,14 @@ class PanguBlock(Block):
         if self.is_sandwich:
             self.pre_mlp_layernorm, self.post_mlp_layernorm = pangu_norm(config), pangu_norm(config)
 
-    def branches(self, x: Tensor, tokens: Tokens, **extra: Any) -> Tensor:
+    def add_mixer(self, x: Tensor, tokens: Tokens) -> Tensor:
         if not self.is_sandwich:
-            return super().branches(x, tokens)
-        x = x + self.post_attention_layernorm(run_branch(x, self.input_layernorm, self.mixer, tokens, None, 1))
+            return super().add_mixer(x, tokens)
+        return x + self.post_attention_layernorm(run_branch(x, self.input_layernorm, self.mixer, tokens, None, 1))
+
+    def add_mlp(self, x: Tensor, tokens: Tokens, **extra: Any) -> Tensor:
+        if not self.is_sandwich:
+            return super().add_mlp(x, tokens)
         return x + self.post_mlp_layernorm(run_branch(x, self.pre_mlp_layernorm, self.mlp, tokens, None, 1))
 
 
@@ -80,9 +84,9 @@ class PanguDraftBlock(PanguBlock):
         self.embed_tokens = StoredCopy(config)
         self.shared_head = nn.ModuleDict({"norm": pangu_norm(config), "head": StoredCopy(config)})
 
-    def branches(self, x: Tensor, tokens: Tokens, **extra: Any) -> Tensor:
+    def branches(self, x: Tensor, tokens: Tokens, kept: Tensor | None = None, **extra: Any) -> Tensor:
         joined = torch.cat([self.enorm(extra["next_embeddings"]), self.hnorm(x)], dim=-1)
-        return self.shared_head["norm"](super().branches(apply_linears(joined, [self.eh_proj])[0], tokens))
+        return self.shared_head["norm"](super().branches(apply_linears(joined, [self.eh_proj])[0], tokens, kept))
 
 
 class StoredCopy(nn.Module):

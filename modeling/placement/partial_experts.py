@@ -12,12 +12,14 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from ...hub_kernels.operands import ExpertAdapters
+from .page_locking import page_locked
 
 Adapters = tuple[ExpertAdapters, ...]
 Compute = Callable[[Tensor, Tensor, Tensor], Tensor]  # (x [N, D], ids [N, K], weights [N, K]) to [N, D]
 
 MOVED_BYTES = 1 << 29  # The most offloaded experts on the device at once; a long prompt chooses nearly all.
 STAGED_BYTES = 1 << 25  # The most that one transfer takes through page-locked memory.
+DIRECT_BYTES = 1 << 19  # A matrix of this size is worth a transfer of its own.
 FEW_PAIRS = 64  # Up to here, computing the pairs of other processes costs less than waiting for the host.
 
 
@@ -38,15 +40,15 @@ def run_local_experts(compute: Compute, count: int, x: Tensor, ids: Tensor, weig
     return _add_pairs(torch.zeros_like(x, dtype=torch.float32), compute, x, ids, weights, is_local).to(x.dtype)
 
 
-def _stored(weights: Mapping[str, Tensor], name: str) -> Tensor:
-    """An offloaded tensor in host memory or mapped from its file. accelerate would copy a file's to the device."""
+def _stored(weights: Mapping[str, Tensor], name: str) -> tuple[Tensor, bool]:
+    """An offloaded tensor, and whether it is mapped from a file. accelerate would copy a file's to the device."""
     if isinstance(weights, PrefixedDataset):
         return _stored(weights.dataset, weights.prefix + name)  # type: ignore[attr-defined]
     entry = getattr(weights, "index", {}).get(name, {})
     if "safetensors_file" not in entry:
-        return weights[name]
+        return weights[name], bool(entry)
     with safe_open(entry["safetensors_file"], framework="pt") as file:
-        return file.get_tensor(entry.get("weight_name", name))
+        return file.get_tensor(entry.get("weight_name", name)), True
 
 
 def _gather(source: Tensor, chosen: Tensor, is_for_gpu: bool) -> Tensor:
@@ -67,12 +69,18 @@ def _fetch(experts: Any, chosen: Tensor, room: int, device: torch.device) -> Any
     part._parameters = dict(experts._parameters)
     is_gpu = device.type == "cuda"
     for name, parameter in experts.named_parameters(recurse=False):
-        source = _stored(experts._hf_hook.weights_map, name).detach()
+        source, is_mapped = _stored(experts._hf_hook.weights_map, name)
+        source, size = source.detach(), source.nbytes // len(source)
         target = torch.empty(room, *source.shape[1:], dtype=parameter.dtype, device=device)
-        step = max(1, STAGED_BYTES * len(source) // source.nbytes)
-        for start in range(0, len(chosen), step):
-            staged = _gather(source, chosen[start : start + step], is_gpu)
-            target[start : start + len(staged)].copy_(staged, non_blocking=is_gpu)
+        may_lock = is_gpu and not is_mapped and size >= DIRECT_BYTES and source.is_contiguous()
+        if may_lock and page_locked(source, experts._hf_hook, device):
+            for place, expert in enumerate(chosen.tolist()):
+                target[place].copy_(source[expert], non_blocking=True)
+        else:
+            step = max(1, STAGED_BYTES // size)
+            for start in range(0, len(chosen), step):
+                staged = _gather(source, chosen[start : start + step], is_gpu)
+                target[start : start + len(staged)].copy_(staged, non_blocking=is_gpu)
         part._parameters[name] = nn.Parameter(target, requires_grad=False)
     return part
 

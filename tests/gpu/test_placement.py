@@ -1,9 +1,11 @@
 """A model split between the GPU and the host gives the tokens of the whole one."""
 
+import gc
+
 import pytest
 import torch
 
-from fleetlm.modeling.placement import device_plan
+from fleetlm.modeling.placement import device_plan, partial_experts
 from tests.cases import REFERENCE, assert_close, load_expected, load_model, model_class
 
 pytestmark = [
@@ -29,7 +31,9 @@ def test_gpu_and_host_give_the_same_tokens(case, monkeypatch):
     assert torch.equal(tokens, expected["greedy_ids"])
 
 
-def test_bank_in_host_memory_keeps_the_kernels():
+@pytest.mark.parametrize("is_locked", [False, True])
+def test_bank_in_host_memory_keeps_the_kernels(is_locked, monkeypatch):
+    monkeypatch.setattr(partial_experts, "DIRECT_BYTES", 0 if is_locked else 1 << 30)
     case, stack = "mobius-text", "model.language_model"
     names = ["embed_tokens", "layers", "norm", "meta_mlp.0", "meta_mlp.1.gate", "meta_mlp.2", "meta_mlp.3"]
     device_map = dict.fromkeys(["lm_head", "mtp", "model.visual", *(f"{stack}.{name}" for name in names)], 0)
@@ -41,3 +45,14 @@ def test_bank_in_host_memory_keeps_the_kernels():
     report = split.kernel_report()
     assert [report[op] for op in ("experts", "attention_step", "delta_step")] == ["triton"] * 3
     assert report["decoding"].startswith("not captured")
+    stored = split.text_stack.meta_mlp[1].experts._hf_hook.weights_map["down_proj"]
+    assert stored.is_pinned() == is_locked
+    del split
+    gc.collect()
+    assert not stored.is_pinned()
+
+
+def test_memory_that_cannot_be_locked_leaves_the_gpu_working():
+    taken = torch.zeros(1 << 20, pin_memory=True)  # CUDA refuses to lock it twice.
+    assert not partial_experts.page_locked(taken, torch.nn.Identity(), torch.device("cuda"))
+    assert torch.ones(3, device="cuda").sum() == 3

@@ -58,6 +58,7 @@ def test_projections(check, randn, tokens, kind):
     x, norm = randn(tokens, 200), Norm(randn(200), 1e-5, 1.0)
     weights = [random_weight(randn, (rows, 200), kind, bias=rows > 1) for rows in (70, 1, 33)]
     check(project, x, weights, norm)
+    check(project, x, [weights[0], random_weight(randn, (5, 200), bias=True), *weights[1:]], norm)
     check(project_onto, randn(tokens, 70), x, weights[0], 0.3)
     check(project_gated, x, weights[0], random_weight(randn, (70, 200), kind), ACTIVATIONS[4], norm)
 
@@ -69,12 +70,12 @@ def test_routing(check, randn, routing):
     check(route, logits, routing, randn(37).float() if routing.sigmoid else None)
 
 
-@pytest.mark.parametrize("most_scanned", [0, 1 << 20])
-def test_grouping_puts_each_pair_in_a_tile_of_its_expert(kernel_device, monkeypatch, most_scanned):
+@pytest.mark.parametrize(("most_scanned", "tokens"), [(0, 700), (1 << 20, 700), (1 << 20, 90)])
+def test_grouping_puts_each_pair_in_a_tile_of_its_expert(kernel_device, monkeypatch, most_scanned, tokens):
     from fleetlm.hub_kernels.experts import grouping
 
     monkeypatch.setattr(grouping, "MAX_SCANNED", most_scanned)
-    ids = torch.randint(7, (700, 2), generator=torch.Generator().manual_seed(0)).clamp(max=4) * 2
+    ids = torch.randint(7, (tokens, 2), generator=torch.Generator().manual_seed(0)).clamp(max=4) * 2
     groups = grouping.group_pairs(ids.to(kernel_device), 10)
     pairs, experts = groups.pairs[: int(groups.used)].cpu(), groups.experts[: int(groups.used)].cpu()
     assert torch.equal(pairs[pairs >= 0].long(), ids.flatten().argsort(stable=True))
@@ -82,7 +83,7 @@ def test_grouping_puts_each_pair_in_a_tile_of_its_expert(kernel_device, monkeypa
 
 
 @pytest.mark.parametrize("kind", ["dense", "transposed", "mxfp4", "fp8"])
-@pytest.mark.parametrize("tokens", [1, 21])
+@pytest.mark.parametrize("tokens", [1, 21, 330])
 def test_experts(check, randn, tokens, kind):
     count, width, inner = 5, 96, 160 if kind == "mxfp4" else 80
     is_gpt_oss = kind in ("transposed", "mxfp4")

@@ -1,0 +1,79 @@
+"""What one launch of the projection kernel is compiled for, and which programs take which matrix."""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+from ..launch import Hardware, ceil_div
+from ..operands import Activation
+from .tiling import tile_tiling, vector_tiling
+
+Matrix = tuple[int, int, tuple[int, int] | None]  # rows, bytes per weight, FP8 block
+
+
+class Run(NamedTuple):
+    """Matrices in a row that have one format."""
+
+    sizes: tuple[int, ...]
+    format: tuple[str, int]
+    rows_per_scale: int
+    prefetch: int
+    first_matrix: int
+    first_block: int
+    end_block: int
+    first_result: int
+
+
+class Sizes(NamedTuple):
+    """The kernel calls this `S`."""
+
+    runs: tuple[Run, ...]
+    tokens: int
+    rows: int
+    depth: int
+    span: int  # columns for each of the programs that share a row
+    columns: int
+    width: int  # of the results
+    activation: tuple | None
+
+
+class Plan(NamedTuple):
+    grid: tuple[int, int]
+    sizes: Sizes
+    warps: int
+    stages: int
+
+
+@functools.cache
+def plan_projection(
+    tokens: int,
+    matrices: tuple[Matrix, ...],
+    columns: int,
+    value_bytes: int,
+    is_normed: bool,
+    activation: Activation | None,
+    hardware: Hardware,
+) -> Plan:
+    """With an activation there are two matrices of one format, whose rows each program takes in turns."""
+    rows, is_gated = sum(matrix[0] for matrix in matrices), activation is not None
+    if tokens == 1:
+        tiling = vector_tiling(rows, columns, max(matrices, key=lambda matrix: matrix[0])[1], hardware)
+        tiling = tiling._replace(rows=max(tiling.rows, 1 + is_gated))
+    else:
+        staged = tokens * (2 if is_normed else 1)  # A norm's weight takes as much shared memory as the tokens.
+        tiling = tile_tiling(staged, rows, columns, value_bytes, not (is_gated or is_normed), hardware)
+        tiling = tiling._replace(depth=min([tiling.depth, *(block[1] for *_, block in matrices if block)]))
+    span = ceil_div(columns, tiling.splits * tiling.depth) * tiling.depth
+    splits = ceil_div(columns, span)
+    runs, first, blocks, width = [], 0, 0, 0
+    for (weight_bytes, block), members in itertools.groupby(matrices, lambda matrix: matrix[1:]):
+        sizes = tuple(matrix[0] for matrix in members)
+        count = ceil_div(rows, tiling.rows) if is_gated else sum(ceil_div(size, tiling.rows) for size in sizes)
+        weight_format, scale_rows = (("dense", 0), 1) if block is None else (("fp8", block[1]), block[0])
+        prefetch = min(tiling.prefetch, (columns - (splits - 1) * span) * weight_bytes)
+        runs.append(Run(sizes, weight_format, scale_rows, prefetch, first, blocks, blocks + count, width))
+        first, blocks, width = first + len(sizes), blocks + count, width + sum(sizes) // (1 + is_gated)
+    shared = Sizes(
+        tuple(runs), tokens, tiling.rows, tiling.depth, span, columns, width, activation and tuple(activation)
+    )
+    return Plan((blocks, splits), shared, tiling.warps, tiling.stages)

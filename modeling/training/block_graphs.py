@@ -1,0 +1,196 @@
+"""Graphs for training on batches that the GPU would finish sooner than Python can launch their kernels.
+
+Each block has two: its forward pass, and its forward and backward passes together. As with activation
+checkpointing, only the block's input is kept between them. Autograd sees one node for each block, so gradient
+hooks, accumulation and several forward passes before a backward one all work as usual.
+"""
+
+import contextlib
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+
+from ..generation.capture import GraphRecorder, GraphStore, Replayable
+from ..layers.fixed_tokens import FixedLayout, FixedTokens, graph_size
+from ..layers.tokens import Tokens
+
+MAX_SIZES = 32
+MAX_GRADIENT_BYTES = 1 << 27  # of one block. A graph holds them twice more.
+# A block's launches take about three times those of a prompt, and so does its work. Without checkpointing,
+# the graph has to make up for a second forward pass.
+CHECKPOINTED_ALLOWANCE, PLAIN_ALLOWANCE = 1.5, 0.75
+
+Slot = tuple[nn.Module, str]  # A parameter's owner, and its name there.
+
+
+def _trainable_slots(block: nn.Module) -> list[Slot]:
+    slots = ((module, *item) for module in block.modules() for item in module._parameters.items())
+    return [(module, name) for module, name, weight in slots if weight is not None and weight.requires_grad]
+
+
+@contextlib.contextmanager
+def _stand_ins(slots: list[Slot]) -> Iterator[list[nn.Parameter]]:
+    """New parameters on the same memory. Autograd ties the real ones to their hooks and to another stream."""
+    originals: list[Any] = [module._parameters[name] for module, name in slots]
+    stand_ins = [nn.Parameter(weight.detach()) for weight in originals]
+    try:
+        for (module, name), weight in zip(slots, stand_ins, strict=True):
+            module._parameters[name] = weight
+        yield stand_ins
+    finally:
+        for (module, name), weight in zip(slots, originals, strict=True):
+            module._parameters[name] = weight
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+class Passes:
+    """All blocks' graphs for one size. They take turns at the same buffers."""
+
+    def __init__(self, tokens: FixedTokens, recorder: GraphRecorder, lock: threading.RLock) -> None:
+        self.tokens, self.recorder, self.lock = tokens, recorder, lock
+        self.graphs: dict[tuple, Replayable] = defaultdict(Replayable)
+        self.buffers: dict[tuple, Tensor] = {}
+        self.results: dict[tuple, list[Tensor | None]] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.buffers.values())
+
+    def _buffered(self, role: str, tensors: Sequence[Tensor | None]) -> list[Any]:
+        copies = []
+        for index, tensor in enumerate(tensors):
+            if tensor is not None:
+                key = role, index, tensor.shape, tensor.dtype
+                if key not in self.buffers:
+                    self.buffers[key] = tensor.new_empty(tensor.shape)
+                tensor = self.buffers[key].copy_(tensor)
+            copies.append(tensor)
+        return copies
+
+    def run(
+        self, name: tuple, layout: FixedLayout, function: Callable[..., Sequence[Tensor | None]], *inputs: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        """`function(*inputs)`, which must be the same work whenever `name` is."""
+        with self.lock:
+            self.tokens.load(layout)
+            given = self._buffered("input", inputs)
+
+            def work() -> None:
+                self.results[name] = self._buffered("result", function(*given))
+
+            self.graphs[name].run(work, self.recorder)
+            return tuple(None if result is None else result.clone() for result in self.results[name])
+
+
+class BlockCall:
+    """One block on one batch."""
+
+    def __init__(self, passes: Passes, layout: FixedLayout, block: Any, slots: list[Slot], records: bool) -> None:
+        self.passes, self.layout, self.block, self.slots, self.records = passes, layout, block, slots, records
+        device = layout.indices.device
+        self.generator = _generator(device)
+        self.random_state = self.generator.get_state()
+        self.autocast = device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+
+    def _outputs(self, x: Tensor, keep: Callable[[Tensor], Any]) -> list[Tensor]:
+        """The block's output, and its router's logits if they are wanted. `keep` packs what autograd saves."""
+        tokens = self.passes.tokens
+        tokens.router_logits = [] if self.records else None
+        # With gradients on in both passes, the ops take the same paths and so choose the same experts.
+        autocast = torch.autocast(*self.autocast, cache_enabled=False)
+        with torch.enable_grad(), saved_tensors_hooks(keep, lambda kept: kept), autocast:
+            outputs = [self.block.branches(x, tokens), *(tokens.router_logits or ())]
+        tokens.router_logits = None
+        return outputs
+
+    def forward(self, x: Tensor) -> tuple:
+        def outputs(x: Tensor) -> list[Tensor]:
+            with _stand_ins(self.slots):
+                return self._outputs(x.detach().requires_grad_(), lambda saved: None)
+
+        return self.passes.run((id(self.block), "forward"), self.layout, outputs, x)
+
+    def backward(self, x: Tensor, *given: Tensor) -> tuple:
+        def gradients(x: Tensor, *given: Tensor) -> Sequence[Tensor | None]:
+            x = x.detach().requires_grad_()
+            with _stand_ins(self.slots) as weights, torch.autograd.set_multithreading_enabled(False):
+                return torch.autograd.grad(self._outputs(x, Tensor.detach), [x, *weights], given, allow_unused=True)
+
+        state = self.generator.get_state()
+        self.generator.set_state(self.random_state)  # for the same dropout
+        try:
+            return self.passes.run((id(self.block), "backward"), self.layout, gradients, x, *given)
+        finally:
+            self.generator.set_state(state)
+
+
+class GraphedBlock(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: BlockCall, x: Tensor, *weights: Tensor) -> tuple:
+        ctx.call = call
+        ctx.save_for_backward(x)
+        return call.forward(x)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple:
+        return None, *ctx.call.backward(*ctx.saved_tensors, *gradients)
+
+
+def _has_plain_checkpointing(block: Any) -> bool:
+    """Offloading and selective checkpointing are choices about memory, which a graph would overrule."""
+    function = block._gradient_checkpointing_func
+    return getattr(function, "func", function) is checkpoint and "context_fn" not in getattr(function, "keywords", ())
+
+
+class BlockGraphs(GraphStore):
+    trains = True
+
+    def prepare(self, stack: Any, x: Tensor, tokens: Tokens) -> tuple[Tensor, Callable[..., Any]] | None:
+        """`x` at a fixed size and a stand-in for calling a block on it; or None if the blocks should be called."""
+        if not (stack.training and torch.is_grad_enabled()) or tokens.cache is not None or torch.is_anomaly_enabled():
+            return None
+        blocks = list(stack.layers)[: stack.depth]
+        checkpointed = [block for block in blocks if getattr(block, "gradient_checkpointing", False)]
+        size = graph_size(stack.config, x, tokens, CHECKPOINTED_ALLOWANCE if checkpointed else PLAIN_ALLOWANCE)
+        if size is None or not all(map(_has_plain_checkpointing, checkpointed)):
+            return None
+        if (recorder := self.recorder_for(stack)) is None:
+            return None
+        slots = {block: _trainable_slots(block) for block in blocks}
+        weights = {block: [module._parameters[name] for module, name in slots[block]] for block in blocks}
+        if max(sum(weight.nbytes for weight in own) for own in weights.values()) > MAX_GRADIENT_BYTES:
+            return None
+
+        assert tokens.sequences is not None
+        has_padding, records, kind = tokens.sequences.has_padding, tokens.router_logits is not None, x.device.type
+        key = (
+            recorder,
+            size,
+            x.dtype,
+            has_padding,
+            records,
+            torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
+        )
+        with self.lock:
+            passes = self.entries.get(key)
+            if passes is None:
+                passes = Passes(FixedTokens(size, [block.mixer for block in blocks], has_padding), recorder, self.lock)
+            self.keep(key, passes, MAX_SIZES, recorder.memory_budget)
+        layout, count = passes.tokens.describe(tokens, x.device), len(tokens.sequences.real)
+
+        def call(block: nn.Module, x: Tensor) -> Any:
+            x, *logits = GraphedBlock.apply(BlockCall(passes, layout, block, slots[block], records), x, *weights[block])
+            return (x, logits[0][:count]) if logits else x
+
+        return layout.fill_up(x), call

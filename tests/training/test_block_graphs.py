@@ -1,0 +1,113 @@
+"""Training from graphs gives what calling the blocks does."""
+
+import pytest
+import torch
+from peft import get_peft_model
+from torch.utils.checkpoint import noop_context_fn
+
+from fleetlm.modeling.training.block_graphs import BlockGraphs
+from tests.cases import assert_close, load_model, random_ids
+from tests.test_prefill_graphs import Rerunning
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+CASES = ["minicpm-dense", "gpt-oss-mxfp4", "openpangu-ultra", "openpangu-pro"]
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Switches the graphs on or off."""
+    recorder, on_a_gpu = Rerunning(), BlockGraphs.recorder_for
+    finder = on_a_gpu if DEVICE == "cuda" else lambda self, stack: recorder
+    return lambda is_on: monkeypatch.setattr(BlockGraphs, "recorder_for", finder if is_on else lambda *_: None)
+
+
+def adapted(case, **options):
+    model = load_model(case, DEVICE)
+    torch.manual_seed(0)
+    return get_peft_model(model, model.lora_config(r=4, init_lora_weights=False, **options)).train()
+
+
+def batches():
+    """Of one size class: right-padded, left-padded, plain and packed."""
+    for seed, (rows, columns, masked) in enumerate([(2, 25, [23, 24]), (3, 13, [0, 1, 13]), (1, 40, []), (1, 64, [])]):
+        ids = random_ids(rows, columns, seed, DEVICE)
+        mask = torch.ones_like(ids)
+        mask.view(-1)[masked] = 0
+        packing = {"position_ids": torch.arange(columns, device=DEVICE)[None] % 27} if seed == 3 else {}
+        yield {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)} | packing
+
+
+def loss_and_gradients(model, inputs, **options):
+    """All forward passes come before the backward one, as in preference training."""
+    model.zero_grad()
+    torch.manual_seed(1)
+    loss = sum(model(**batch, **options).loss for batch in inputs)
+    loss.backward()
+    return {"loss": loss.detach()} | {name: w.grad for name, w in model.named_parameters() if w.grad is not None}
+
+
+def assert_all_close(actual, expected, tolerance=1e-3):
+    assert actual.keys() == expected.keys()
+    for name, wanted in expected.items():
+        assert (actual[name] - wanted).norm() <= tolerance * wanted.norm() + 1e-7, name
+
+
+def captured_graphs(model):
+    return [
+        graph.graph for passes in model.text_stack.block_graphs.entries.values() for graph in passes.graphs.values()
+    ]
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("is_full", [False, True])
+def test_gradients_are_unchanged(case, is_full, graphs):
+    model = load_model(case, DEVICE).train() if is_full else adapted(case)
+    options = {} if case == "minicpm-dense" else {"output_router_logits": True}
+    graphs(False)
+    expected = loss_and_gradients(model, batches(), **options)
+    graphs(True)
+    model.activation_checkpointing_enable()
+    for _ in range(2):
+        assert_all_close(loss_and_gradients(model, batches(), **options), expected)
+    assert len(captured_graphs(model)) == 2 * 2 * model.text_stack.depth
+    assert DEVICE == "cpu" or all(captured_graphs(model))
+
+
+def test_both_passes_draw_the_same_dropout(graphs):
+    model, full = adapted("minicpm-dense", lora_dropout=0.5), list(batches())[3:] * 3
+    graphs(False)
+    expected, state = loss_and_gradients(model, full), torch.rand(1, device=DEVICE)
+    graphs(True)
+    assert_all_close(loss_and_gradients(model, full), expected)
+    assert torch.equal(torch.rand(1, device=DEVICE), state) and captured_graphs(model)
+
+
+def test_autocast_reaches_the_backward_pass(graphs):
+    model = adapted("minicpm-dense")
+    model.forward = torch.autocast(DEVICE, torch.bfloat16)(model.forward)
+    full = list(batches())[3:] * 3
+    graphs(False)
+    expected = loss_and_gradients(model, full)
+    graphs(True)
+    assert_all_close(loss_and_gradients(model, full), expected, 1e-4)
+
+
+def test_hidden_states_keep_their_shape_and_gradient(graphs):
+    model, batch, results = adapted("minicpm-dense"), next(batches()), []
+    weight = next(weight for weight in model.parameters() if weight.requires_grad)
+    for is_on in (False, True):
+        graphs(is_on)
+        state = model(**batch, output_hidden_states=True).hidden_states[1]
+        results.append([state.detach(), *torch.autograd.grad(state.square().sum(), weight)])
+    for actual, wanted in zip(*results, strict=True):
+        assert_close(actual, wanted, 1e-3)
+
+
+def test_selective_checkpoints_and_evaluation_leave_no_graphs(graphs):
+    model = adapted("minicpm-dense")
+    graphs(True)
+    loss_and_gradients(model, batches())
+    assert captured_graphs(model) and not captured_graphs(model.eval())
+    model.train().activation_checkpointing_enable({"use_reentrant": False, "context_fn": noop_context_fn})
+    loss_and_gradients(model, batches())
+    assert not captured_graphs(model)
