@@ -29,7 +29,7 @@ def pass_seconds(model: Any, ids: torch.Tensor, profile: bool) -> float:
         model(input_ids=ids, labels=ids).loss.backward()
         model.zero_grad()
 
-    step()
+    seconds(step, 2 if ids.numel() < 10000 else 1)  # compiles, then captures
     if profile:
         print(kernel_times(step))
     return seconds(step, 3 if ids.numel() < 10000 else 1)

@@ -136,6 +136,7 @@ def main() -> None:
         owners = (name for name, module in model.named_modules() if next(module.parameters(False), None) is not None)
         plan = {name: far if name.endswith(".experts") else near for name in owners if ".linear_attn." not in name}
     if has_gpu:
+        torch.cuda.reset_peak_memory_stats()
         torch.cuda.set_per_process_memory_fraction(min(1, GPU_BYTES / torch.cuda.mem_get_info()[1]))
     unfilled = allocate(model, plan)
 

@@ -42,9 +42,10 @@ RULES: dict[str, tuple[Any, list[dict[str, tuple[int, ...]]]]] = {
             {"prefetch": (0, 1024, 4096)},
         ],
     ),
-    "pair_tiling": (
+    "gate_up_tiling": (pair_kernel, [{"rows": (2, 4, 8, 16), "depth": (512, 1024, 2048)}, {"warps": (1, 2, 4, 8)}]),
+    "down_tiling": (
         pair_kernel,
-        [{"rows": (1, 2, 4, 8, 16), "depth": (512, 1024, 2048)}, {"warps": (1, 2, 4, 8)}, {"prefetch": (0, 1024)}],
+        [{"rows": (1, 2, 4), "depth": (512, 1024, 2048)}, {"warps": (1, 2, 4, 8)}, {"prefetch": (0, 8192)}],
     ),
     "grouped_tiling": (
         grouped_kernel,
@@ -165,7 +166,7 @@ def tune(job: str) -> None:
     initial = {key: rule for key, rule in chosen.items() if not only or key[0].startswith(tuple(only[0].split(",")))}
     gains, deadline = dict.fromkeys(initial, 0.0), time.time() + SECONDS_PER_JOB
     for key in [*initial, *initial]:
-        may_split = key[0] == "step_tiling" or (key[5] if key[0] == "tile_tiling" else key[1:3] == ("mxfp4", 8))
+        may_split = key[0] == "step_tiling" or (key[6] if key[0] == "tile_tiling" else key[1:3] == ("mxfp4", 8))
         for group in RULES[key[0]][1]:
             for values in itertools.product(*group.values()):
                 kept = chosen[key]

@@ -19,6 +19,7 @@ if is_triton_available():
     import triton
     import triton.language as tl
     from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+    from triton.tools.tensor_descriptor import TensorDescriptor as TensorDescriptor
 
 INTERPRETED = is_interpreted()  # Triton, too, decides this once.
 # Many threads hold a copy of each pointer; only as many as there are rows ask.

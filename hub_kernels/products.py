@@ -6,7 +6,7 @@ Both take one pointer per weight row, so a caller can mix matrices or pick an ex
 
 from typing import NamedTuple
 
-from .launch import await_inputs, dot, prefetch_rows, tl, triton
+from .launch import dot, tl, triton
 from .operands import Weight
 
 LEADING_TOKENS = tl.constexpr(128)
@@ -76,26 +76,27 @@ def add_strip(sums: tl.tensor, strip: tl.tensor, scales: tl.tensor, x: tl.tensor
 
 
 @triton.jit
+def first_strip(
+    rows: tl.tensor, scale_rows: tl.tensor, norm: tl.tuple, K: tl.constexpr, BK: tl.constexpr, FORMAT: tl.constexpr
+) -> tl.tuple:
+    """The constants that `vector_product` starts with, which a program may load before it awaits its inputs."""
+    strip, scales = load_strip(rows, scale_rows, 0, K, BK, FORMAT)
+    return strip, scales, tl.zeros([1], tl.int8) if norm is None else load_vector(norm[0], 0, K, BK, FORMAT)
+
+
+@triton.jit
 def vector_product(
     x: tl.tensor,
+    first: tl.tuple,
     rows: tl.tensor,
     scale_rows: tl.tensor,
     norm: tl.tuple,
     K: tl.constexpr,
     BK: tl.constexpr,
     FORMAT: tl.constexpr,
-    PREFETCH: tl.constexpr,
-    WAIT: tl.constexpr,
 ) -> tl.tensor:
-    """Float32 [rows] for one token, RMS-normalised on the way if a `norm` (weight, eps, offset) is given.
-
-    With `WAIT` it awaits the inputs itself, after asking for the first weights.
-    """
-    strip, scales = load_strip(rows, scale_rows, 0, K, BK, FORMAT)
-    prefetch_rows(rows, PREFETCH, WAIT)
-    if norm is not None:
-        gains = load_vector(norm[0], 0, K, BK, FORMAT)
-    await_inputs(WAIT)
+    """Float32 [rows] for one token, RMS-normalised on the way if a `norm` (weight, eps, offset) is given."""
+    strip, scales, gains = first
     sums = empty_sums(rows.shape[0], BK, FORMAT)
     squares = tl.zeros([sums.shape[1]], tl.float32)
     for start in tl.range(0, K, BK, num_stages=1):
@@ -129,7 +130,6 @@ def tile_product(
     x_rows: tl.tensor,
     rows: tl.tensor,
     scale_rows: tl.tensor,
-    norm: tl.tuple,
     column_stride: int,
     first: int,
     SPAN: tl.constexpr,
@@ -137,7 +137,7 @@ def tile_product(
     BK: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> tl.tensor:
-    """Float32 [tokens, rows] over `SPAN` columns from `first`. A `norm` needs all columns.
+    """Float32 [tokens, rows] over `SPAN` columns from `first`.
 
     The tensor cores take 64 rows of one operand at a time, and up to 256 of the other. The weights are the first,
     unless there are tokens enough for that place.
@@ -146,7 +146,6 @@ def tile_product(
     total = tl.zeros([rows.shape[0], x_rows.shape[0]], tl.float32)
     if tokens_lead:
         total = tl.trans(total)
-    squares = tl.zeros([BK, x_rows.shape[0]], tl.float32)
     is_ragged: tl.constexpr = K % SPAN != 0 or SPAN % BK != 0
     if FORMAT[0] == "fp8":
         following = load_scales(scale_rows, first, K, BK, FORMAT)
@@ -158,10 +157,6 @@ def tile_product(
             x, tile = tl.load(x_pointers, (columns < K)[:, None], 0.0), tl.load(pointers, (columns < K)[None, :], 0)
         else:
             x, tile = tl.load(x_pointers), tl.load(pointers)
-        if norm is not None:
-            gains = tl.load(norm[0] + columns[:, None] + tl.zeros(x.shape, tl.int32), (columns < K)[:, None], 0.0)
-            squares += x.to(tl.float32) * x.to(tl.float32)
-            x = (x.to(tl.float32) * (gains.to(tl.float32) + norm[2])).to(x.dtype)
         if tokens_lead:
             total = dot(tl.trans(x), tl.trans(tile.to(x.dtype)), total)
         elif FORMAT[0] == "dense":
@@ -169,10 +164,17 @@ def tile_product(
         else:
             # Scales are too narrow for Triton's own pipelining, so they are loaded one iteration ahead.
             scales, following = following, load_scales(scale_rows, start + BK, K, BK, FORMAT)
-            values = tile.to(tl.float8e4nv, bitcast=True).to(x.dtype)
-            total += dot(values, x, tl.zeros_like(total)) * scales.to(tl.float32)
-    if not tokens_lead:
-        total = tl.trans(total)
-    if norm is not None:
-        total *= tl.rsqrt(tl.sum(squares, 0) / K + norm[1])[:, None]
-    return total
+            values = tile.to(tl.float8e4nv, bitcast=True)
+            if x.dtype == tl.bfloat16:
+                values = values.to(tl.float32)  # The direct conversion takes a far slower instruction.
+            total += dot(values.to(x.dtype), x, tl.zeros_like(total)) * scales.to(tl.float32)
+    return total if tokens_lead else tl.trans(total)
+
+
+@triton.jit
+def load_residual(residual: tl.tensor, places: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Call this before a product: after it, the program would sit out one more trip to memory."""
+    if residual is None:
+        return tl.zeros(places.shape, tl.float32)
+    else:
+        return tl.load(residual + places, inside).to(tl.float32)

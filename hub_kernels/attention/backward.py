@@ -13,7 +13,7 @@ from .kernel import attention_triton, sink_operands
 from .ranges import KeyRanges
 from .tiles import head_tiles
 
-MIN_SHARES = 8  # Programs per block of keys, so that a few thousand tokens fill the GPU.
+MIN_SHARES = 16  # Programs per block of keys, so that a few thousand tokens fill the GPU.
 MAX_SUMS = 320  # Channels of key and value gradients that fit a program's registers together.
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..descriptors import are_describable, describe
 from ..launch import Hardware, await_inputs, ceil_div, hardware, launch, power_of_two, tl, triton
 from ..operands import Sinks
 from ..rotary.kernel import with_contiguous_heads
@@ -15,6 +16,8 @@ def _attend(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
+    k_tiles: tl.tensor_descriptor,
+    v_tiles: tl.tensor_descriptor,
     sinks: tl.tuple,
     firsts: tl.tensor,
     ends: tl.tensor,
@@ -55,9 +58,14 @@ def _attend(
     lanes = tl.arange(0, BN)
     k_rows, v_rows = k + group * strides[3] + lanes * strides[2], v + group * strides[5] + lanes * strides[4]
     for tile in range(inner, outer):
-        start = (origin + tile * BN).to(tl.int64)
-        key = load_head(k_rows + start * strides[2], None, D, D1, D2)
-        state = attend_tile(state, query, key, load_channels(v_rows + start * strides[4], None, 0, BV, DV), None, scale)
+        start = origin + tile * BN
+        if k_tiles is None:
+            key = load_head(k_rows + start.to(tl.int64) * strides[2], None, D, D1, D2)
+            value = load_channels(v_rows + start.to(tl.int64) * strides[4], None, 0, BV, DV)
+        else:
+            key = (tl.reshape(k_tiles.load([start, group, 0]), [BN, D1]),)
+            value = tl.reshape(v_tiles.load([start, group, 0]), [BN, BV])
+        state = attend_tile(state, query, key, value, None, scale)
     for edge in range(0, tiles - (outer - inner)):
         position = origin + tl.where(edge < inner, edge, edge + outer - inner) * BN
         keys = position + lanes
@@ -104,9 +112,12 @@ def attention_triton(
     parts, value_tile = head_tiles(size), power_of_two(value_size, 16)
     queries, keys, warps, stages, _ = attention_tiling((sum(parts) + value_tile) * q.element_size(), hardware(q.device))
     sink_tensors, sink_keys = sink_operands(sinks, q.dtype)
+    tiles = None, None
+    if not parts[1] and are_describable(k, v):
+        tiles = describe(k, keys, 1, parts[0]), describe(v, keys, 1, value_tile)
     launch(
         _attend, (ceil_div(count, queries) * heads,), q.device,
-        q, k, v, sink_tensors, ranges.first, ranges.end, out, log_sums,
+        q, k, v, *tiles, sink_tensors, ranges.first, ranges.end, out, log_sums,
         (*q.stride()[:2], *k.stride()[:2], *v.stride()[:2]), count, float(scale),
         heads, k.shape[1], sink_keys, size, *parts, value_size, value_tile, queries, keys,
         num_warps=warps, num_stages=stages,

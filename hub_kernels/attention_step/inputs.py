@@ -26,4 +26,3 @@ class AttentionStep(NamedTuple):
     q_norm: Norm | None = None
     k_norm: Norm | None = None
     gate: Tensor | None = None  # [B * T, H, value_size]; the result is multiplied by its sigmoid
-    upcoming: tuple[Tensor, ...] = ()  # matrices on the same device that will be read soon; only affects speed

@@ -22,14 +22,12 @@ from ..attention.tiles import (
 )
 from ..launch import Hardware, await_inputs, ceil_div, hardware, launch, power_of_two, tl, triton
 from ..norm.kernel import norm_operands
-from ..prefetch import prefetch_share, prefetch_spans
 from ..rotary.kernel import load_rotated, rotation_operands, with_contiguous_heads
 from .inputs import AttentionStep
 
 MAX_SPLITS = 64
 SHORT_WINDOW = 256  # One program reads this many keys sooner than a second kernel could merge them.
 MERGE_CHANNELS = 64
-IDLE_BYTES = 12 << 20  # What memory can deliver while a short context is attended to.
 
 
 @triton.jit
@@ -185,15 +183,13 @@ def _attend_step(
         tl.store(statistics + places, highest + tl.log2(weight), in_group < per_group)
 
 
-@triton.jit(do_not_specialize=["short_length"])
+@triton.jit
 def _merge_splits(
     parts: tl.tensor,
     statistics: tl.tensor,
     lengths: tl.tensor,
     gate: tl.tuple,
-    upcoming: tl.tuple,
     out: tl.tensor,
-    short_length: int,
     TOKENS: tl.constexpr,
     HEADS: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -210,9 +206,6 @@ def _merge_splits(
     splits = tl.arange(0, SPLITS)[:, None]
     is_used = splits <= tl.cdiv(length - first, share)
     places = (token * HEADS + head) * SPLITS + splits
-    if length - first < short_length:  # More keys than that keep memory busy themselves.
-        program = (token * HEADS + head) * tl.num_programs(2) + tl.program_id(2)
-        prefetch_share(upcoming, program, tl.num_programs(0) * HEADS * tl.num_programs(2))
     await_inputs(PDL)
     log_sums = tl.load(statistics + places, is_used, NO_SCORE)
     results = tl.load(parts + places * DV + channels[None, :], is_used & (channels < DV)[None, :], 0.0)
@@ -274,8 +267,7 @@ def attention_step_triton(step: AttentionStep) -> Tensor:
         channels = min(sizes[4], MERGE_CHANNELS)
         launch(
             _merge_splits, (count, heads, ceil_div(value_size, channels)), device,
-            parts, statistics, step.lengths, gate, prefetch_spans(step.upcoming, IDLE_BYTES), out,
-            IDLE_BYTES // (rows * groups * head_bytes), tokens, heads, step.window, value_size, splits, keys, channels,
+            parts, statistics, step.lengths, gate, out, tokens, heads, step.window, value_size, splits, keys, channels,
             num_warps=max(1, splits // 16),
         )  # fmt: skip
     return out

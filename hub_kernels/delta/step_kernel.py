@@ -9,6 +9,8 @@ from .chunks import softplus
 from .inputs import DeltaInputs
 from .mix_kernel import inverse_length
 
+NEAR, STRIP = tl.constexpr(8), tl.constexpr(16)  # the keys and values that a warp loads at once
+
 
 @triton.jit
 def _open_window(
@@ -46,6 +48,16 @@ def _load_token(inputs: tl.tuple, strides: tl.tuple, token: int, offsets: tl.tup
     )
 
 
+@triton.jit
+def _by_key(x: tl.tensor) -> tl.tensor:
+    return tl.trans(tl.reshape(x, [x.shape[0] // NEAR, NEAR]))[:, None, :, None]
+
+
+@triton.jit
+def _sum_over_keys(x: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.sum(x, 2), 0)
+
+
 @triton.jit(do_not_specialize=["history_slots", "state_slots"])
 def _delta_step(
     inputs: tl.tuple,
@@ -80,9 +92,12 @@ def _delta_step(
     inside = (key_lanes[None, :] < DK, value_lanes < DV)
     length = tl.load(lengths + row)
     history += row * history_slots * CHANNELS
-    states += (row * state_slots * HEADS + head) * DK * DV + key_lanes[:, None] * DV + value_lanes[None, :]
-    in_state = (key_lanes < DK)[:, None] & inside[1][None, :]
-    state = tl.load(states + length % state_slots * (HEADS * DK * DV), in_state, 0.0)
+    # Shaped so that each warp holds whole columns, and sums over keys need no shared memory.
+    keys = tl.arange(0, NEAR)[:, None, None, None] + NEAR * tl.arange(0, BK // NEAR)[None, None, :, None]
+    values = STRIP * tl.arange(0, BV // STRIP)[None, :, None, None] + tl.arange(0, STRIP)[None, None, None, :]
+    states += (row * state_slots * HEADS + head) * DK * DV
+    entries, in_state = keys * DV + values, (keys < DK) & (values < DV)
+    state = tl.load(states + length % state_slots * (HEADS * DK * DV) + entries, in_state, 0.0)
     ring = (history, length, history_slots, CHANNELS)
     qk_weights, qk_window = _open_window(ring, conv, offsets[0], inside[0], TAPS)
     v_weights, v_window = _open_window(ring, conv, offsets[1], inside[1], TAPS)
@@ -104,9 +119,10 @@ def _delta_step(
         v, v_window = _convolve(v_weights, v_window, new_v)
         q, k = tl.split(tl.trans(qk * inverse_length(qk)))
         state *= tl.exp(-rate * softplus(a.to(tl.float32) + bias))
-        state += k[:, None] * (tl.sigmoid(b.to(tl.float32)) * (v - tl.sum(state * k[:, None], 0)))[None, :]
-        tl.store(states + (length + offset + 1) % state_slots * (HEADS * DK * DV), state, in_state)
-        result, z = tl.sum(state * q[:, None], 0) * DK**-0.5, z.to(tl.float32)
+        q, k, v = _by_key(q), _by_key(k), tl.reshape(v, [BV // STRIP, STRIP])
+        state += k * (tl.sigmoid(b.to(tl.float32)) * (v - _sum_over_keys(state * k)))[None, :, None, :]
+        tl.store(states + (length + offset + 1) % state_slots * (HEADS * DK * DV) + entries, state, in_state)
+        result, z = tl.reshape(_sum_over_keys(state * q), [BV]) * DK**-0.5, z.to(tl.float32)
         result *= tl.rsqrt(tl.sum(result * result) / DV + eps) * gains * z * tl.sigmoid(z)
         tl.store(out + token * (HEADS * DV) + columns, result, inside[1])
 
@@ -117,12 +133,12 @@ def delta_step_triton(
     rows, state_slots, heads, key_size, value_size = states.shape
     tokens, device = len(inputs.qkv) // rows, states.device
     out = torch.empty(inputs.z.shape, dtype=inputs.z.dtype, device=device)
-    tiles = power_of_two(key_size), power_of_two(value_size)
+    tiles = power_of_two(key_size, NEAR.value), power_of_two(value_size, STRIP.value)
     launch(
         _delta_step, (heads, rows), device,
         tuple(inputs), tuple(x.stride(0) for x in inputs), weights.conv.contiguous(), weights.a_log, weights.dt_bias,
         weights.norm, lengths, history, states, out, tokens, history.shape[1], state_slots, float(weights.eps),
         weights.key_heads, heads, key_size, value_size, weights.conv.shape[1], *tiles,
-        num_warps=max(1, tiles[0] * tiles[1] // 2048), num_stages=1,
+        num_warps=tiles[1] // STRIP.value, num_stages=1,
     )  # fmt: skip
     return out

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..launch import await_inputs, ceil_div, launch, tl, triton
+from ..products import load_residual
 
 BLOCK = 1024
 
@@ -18,24 +19,20 @@ def shared_share(logit: tl.tuple, token: int) -> tl.tensor:
 
 
 @triton.jit
-def store_sum(
-    routed: tl.tensor,
-    token: tl.tensor,
-    columns: tl.tensor,
+def load_unrouted(
+    token: int,
+    places: tl.tensor,
+    inside: tl.tensor,
     extra: tl.tensor,
     logit: tl.tuple,
     residual: tl.tensor,
-    out: tl.tensor,
     scale: float,
-    WIDTH: tl.constexpr,
-) -> None:
-    places, inside = token.to(tl.int64) * WIDTH + columns, columns < WIDTH
+) -> tl.tensor:
+    """All of the result but the routed experts' part."""
+    total = load_residual(residual, places, inside)
     if extra is not None:
-        routed += shared_share(logit, token) * tl.load(extra + places, inside).to(tl.float32)
-    routed *= scale
-    if residual is not None:
-        routed += tl.load(residual + places, inside).to(tl.float32)
-    tl.store(out + places, routed, inside)
+        total += scale * shared_share(logit, token) * tl.load(extra + places, inside).to(tl.float32)
+    return total
 
 
 @triton.jit
@@ -58,7 +55,8 @@ def _combine(
     for slot in tl.static_range(TOP_K):
         pair = token.to(tl.int64) * TOP_K + slot
         total += tl.load(weights + pair) * tl.load(results + pair * WIDTH + columns, columns < WIDTH).to(tl.float32)
-    store_sum(total, token, columns, extra, logit, residual, out, scale, WIDTH)
+    places, inside = token.to(tl.int64) * WIDTH + columns, columns < WIDTH
+    tl.store(out + places, load_unrouted(token, places, inside, extra, logit, residual, scale) + total * scale, inside)
 
 
 def combine_triton(

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..activation.kernel import gated_pairs
-from ..launch import await_inputs, ceil_div, hardware, launch, prefetch_rows, tl, triton
+from ..descriptors import are_describable, describe
+from ..launch import await_inputs, ceil_div, dot, hardware, launch, prefetch_rows, tl, triton
 from ..mxfp4 import join_segments, mxfp4_product, repeat_rows
 from ..norm.kernel import as_rows, deal_columns, rms_norm_triton
 from ..operands import Activation, ExpertWeights, Norm, Weight
@@ -16,6 +17,7 @@ from .combine_kernel import combine_triton
 from .grouping import Groups, group_pairs
 from .tiling import grouped_tiling, is_sparse
 
+MIN_DESCRIBED = 128
 LONE_TILE = tl.constexpr(8)  # the fewest tokens that the tensor cores take
 
 
@@ -83,10 +85,27 @@ def _lone_product(
 
 
 @triton.jit
+def _described_product(
+    x_rows: tl.tensor, described: tl.tensor_descriptor, expert: int, block: int, S: tl.constexpr
+) -> tl.tensor:
+    """`described` is [experts * parts, rows, columns]. Where gate and up are two parts, the result alternates."""
+    PARTS: tl.constexpr = described.block_shape[0]
+    BM: tl.constexpr = x_rows.shape[0]
+    BN: tl.constexpr = S.rows
+    total = tl.zeros([BM, BN], tl.float32)
+    for start in range(0, S.columns, S.depth):
+        x = tl.load(x_rows[:, None] + start + tl.arange(0, S.depth)[None, :])
+        tile = described.load([expert * PARTS, block * (BN // PARTS), start])
+        total = dot(x, tl.reshape(tile, [BN, S.depth]).T, total)
+    return tl.reshape(tl.permute(tl.reshape(total, [BM, PARTS, BN // PARTS]), 0, 2, 1), [BM, BN])
+
+
+@triton.jit
 def _tile(
     x: tl.tensor,
     places: tl.tensor,
     stack: tl.tuple,
+    described: tl.tensor_descriptor,
     out: tl.tensor,
     x_stride: int,
     expert: int,
@@ -97,12 +116,14 @@ def _tile(
     pairs = tl.load(places + tl.arange(0, BM))
     pointers, scale_pointers = expert_rows(stack, expert, _rows(block, S), tl.constexpr(S.strides))
     x_rows = x + (tl.maximum(pairs, 0) // S.pairs_per_row).to(tl.int64) * x_stride
-    if S.format[0] == "mxfp4":
+    if described is not None:
+        result = _described_product(x_rows, described, expert, block, S)
+    elif S.format[0] == "mxfp4":
         result = mxfp4_product(x_rows, pointers, scale_pointers, S.columns, S.depth, 1, S.is_compiled)
     else:
         span: tl.constexpr = (S.columns + S.depth - 1) // S.depth * S.depth
         result = tile_product(
-            x_rows, pointers, scale_pointers, None, S.strides[2], 0, span, S.columns, S.depth, tl.constexpr(S.format)
+            x_rows, pointers, scale_pointers, S.strides[2], 0, span, S.columns, S.depth, tl.constexpr(S.format)
         )
     _store(result, out, pairs, stack, expert, block, S)
 
@@ -114,6 +135,7 @@ def _grouped_product(
     tile_experts: tl.tensor,
     used: tl.tensor,
     stack: tl.tuple,
+    described: tl.tensor_descriptor,
     out: tl.tensor,
     x_stride: int,
     S: tl.constexpr,
@@ -130,11 +152,15 @@ def _grouped_product(
     if tile >= tl.load(used):
         return
     places, expert = places + tile * BM, tl.load(tile_experts + tile)
-    if SHORT > 0:
-        if tl.load(places + SHORT) < 0:  # An expert's last tile is often nearly empty.
-            _tile(x, places, stack, out, x_stride, expert, block, S, SHORT)
+    if SHORT > 1:
+        if tl.load(places + BM // 4) < 0:
+            _tile(x, places, stack, described, out, x_stride, expert, block, S, BM // 4)
             return
-    _tile(x, places, stack, out, x_stride, expert, block, S, BM)
+    if SHORT > 0:
+        if tl.load(places + BM // 2) < 0:  # An expert's last tile is often half empty.
+            _tile(x, places, stack, described, out, x_stride, expert, block, S, BM // 2)
+            return
+    _tile(x, places, stack, described, out, x_stride, expert, block, S, BM)
 
 
 def _multiply(
@@ -162,6 +188,13 @@ def _multiply(
     blocks, options = ceil_div(weight.rows, sizes.rows), {"num_warps": tiling.warps, "num_stages": tiling.stages}
     if isinstance(groups, Groups):
         band, short = tile_order(tokens)
+        described = None
+        if tokens >= MIN_DESCRIBED and weight.columns % sizes.depth == 0 and are_describable(x, weight.data):
+            parts = 2 if activation and not interleaved else 1
+            if weight.data.is_contiguous():
+                described = describe(
+                    weight.data.view(-1, weight.rows // parts, weight.columns), parts, sizes.rows // parts, sizes.depth
+                )
         grid = (ceil_div(len(groups.pairs), band) * band * blocks,)
         launch(
             _grouped_product,
@@ -170,6 +203,7 @@ def _multiply(
             x,
             *groups[:3],
             stack,
+            described,
             out,
             x.stride(0),
             sizes,
@@ -196,7 +230,7 @@ def _multiply(
 
 
 def tile_order(tokens):
-    return (8, 32) if tokens >= 128 else (1, 0)
+    return (8, 1) if tokens >= 128 else (8, 0)
 
 
 def grouped_product(

@@ -11,12 +11,12 @@ from ..activation.kernel import gated_pairs
 from ..launch import await_inputs, ceil_div, hardware, launch, prefetch_rows, tl, triton
 from ..norm.kernel import as_rows, norm_operands
 from ..operands import ExpertWeights, Norm, SharedExpert
-from ..products import add_strip, empty_sums, format_of, load_strip, load_vector, vector_product
+from ..products import add_strip, empty_sums, first_strip, format_of, load_strip, load_vector, vector_product
 from .addressing import block_rows, expert_bias, expert_rows, gate_up_rows, stack_operands
-from .combine_kernel import shared_share, store_sum
-from .tiling import is_sparse, pair_tiling
+from .combine_kernel import load_unrouted, shared_share
+from .tiling import down_tiling, gate_up_tiling, is_sparse
 
-MAX_SHARED_REREADS = 8  # Each token reads the shared expert again, from L2.
+MAX_SHARED_REREADS = 8  # Each token reads the shared expert again, from L2: the grids keep tokens together.
 
 
 def suits_pairs(ids: Tensor, experts: ExpertWeights) -> bool:
@@ -36,13 +36,14 @@ def absorbs_shared(ids: Tensor, experts: ExpertWeights, shared: SharedExpert) ->
 
 
 @triton.jit
-def _or_shared(
-    pointers: tl.tuple, is_shared: int, shared: tl.tuple, MATRIX: tl.constexpr, rows: tl.tensor, STRIDES: tl.constexpr
-) -> tl.tuple:
+def _shared_rows(shared: tl.tuple, MATRIX: tl.constexpr, rows: tl.tensor, STRIDES: tl.constexpr) -> tl.tuple:
     """`shared` has the data and then the scales of gate, up and down, laid out as one expert's are."""
-    data = shared[2 * MATRIX] + rows * STRIDES[1]
-    scales = shared[2 * MATRIX + 1] + rows // STRIDES[5] * STRIDES[4]
-    return tl.where(is_shared, data, pointers[0]), tl.where(is_shared, scales, pointers[1])
+    return shared[2 * MATRIX] + rows * STRIDES[1], shared[2 * MATRIX + 1] + rows // STRIDES[5] * STRIDES[4]
+
+
+@triton.jit
+def _choose(condition: tl.tensor, pointers: tl.tuple, others: tl.tuple) -> tl.tuple:
+    return tl.where(condition, pointers[0], others[0]), tl.where(condition, pointers[1], others[1])
 
 
 @triton.jit
@@ -66,41 +67,26 @@ def _gate_up(
     BK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    block, token, slot = tl.program_id(0), tl.program_id(1) // SLOTS, tl.program_id(1) % SLOTS
+    block, token, slot = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     rows = gate_up_rows(block, INNER, INTERLEAVED, False, BN)
-    both = block_rows(block, 2 * INNER, BN)
     if shared is not None:
-        if tl.program_id(1) == 0:  # Memory is idle while the router chooses, and the shared expert is sure to be read.
-            early = tl.where(both % 2 == 0, shared[0], shared[2]) + both // 2 * STRIDES[1]
-            prefetch_rows(early, K * early.dtype.element_ty.primitive_bitwidth // 8, PDL)
+        both = block_rows(block, 2 * INNER, BN)
+        own = _choose(
+            both % 2 == 0, _shared_rows(shared, 0, both // 2, STRIDES), _shared_rows(shared, 1, both // 2, STRIDES)
+        )
+        if token + slot == 0:  # Memory is idle while the router chooses, and the shared expert is sure to be read.
+            prefetch_rows(own[0], K * own[0].dtype.element_ty.primitive_bitwidth // 8, PDL)
     await_inputs(PDL)
     expert = tl.load(ids + token * TOP_K + tl.minimum(slot, TOP_K - 1))
     pointers = expert_rows(stack, expert, rows, STRIDES)
     if shared is not None:
-        pointers = _or_shared(pointers, (slot == TOP_K) & (both % 2 == 0), shared, 0, both // 2, STRIDES)
-        pointers = _or_shared(pointers, (slot == TOP_K) & (both % 2 == 1), shared, 1, both // 2, STRIDES)
+        pointers = _choose(slot == TOP_K, own, pointers)
     bias = expert_bias(stack, expert, rows, STRIDES)
-    x += token * x_stride
-    result = vector_product(x, pointers[0], pointers[1], norm, K, BK, FORMAT, 0, False) + bias
+    strip = first_strip(pointers[0], pointers[1], norm, K, BK, FORMAT)
+    result = vector_product(x + token * x_stride, strip, pointers[0], pointers[1], norm, K, BK, FORMAT) + bias
     units = block * (BN // 2) + tl.arange(0, BN // 2)[None, :]
     activated = gated_pairs(result[None, :], ACTIVATION)
-    tl.store(inner + tl.program_id(1) * INNER + units, activated, units < INNER)
-
-
-@triton.jit
-def _down_rows(
-    ids: tl.tensor,
-    slot: int,
-    stack: tl.tuple,
-    shared: tl.tuple,
-    rows: tl.tensor,
-    STRIDES: tl.constexpr,
-    TOP_K: tl.constexpr,
-) -> tl.tuple:
-    pointers = expert_rows(stack, tl.load(ids + tl.minimum(slot, TOP_K - 1)), rows, STRIDES)
-    if shared is not None:
-        pointers = _or_shared(pointers, slot >= TOP_K, shared, 2, rows, STRIDES)
-    return pointers
+    tl.store(inner + (token * SLOTS + slot) * INNER + units, activated, units < INNER)
 
 
 @triton.jit
@@ -126,32 +112,39 @@ def _down(
     PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    token, rows = tl.program_id(1), block_rows(tl.program_id(0), WIDTH, BN)
-    ids, weights = ids + token * TOP_K, weights + token * TOP_K
-    strips: tl.constexpr = (K + BK - 1) // BK
-    # The routing is two kernels old, so the weights can be on their way while gate and up still run.
-    pointers = _down_rows(ids, 0, stack, shared, rows, STRIDES, TOP_K)
-    strip, scales = load_strip(pointers[0], pointers[1], 0, K, BK, FORMAT)
-    bias = tl.zeros([BN], tl.float32)
+    token, block = tl.program_id(0), tl.program_id(1)
+    rows, bias = block_rows(block, WIDTH, BN), tl.zeros([BN], tl.float32)
+    # The routing is two kernels old, so a strip of every expert can be on its way while gate and up still run.
+    matrices, strips, shares = (), (), ()
     for slot in tl.static_range(SLOTS):
-        prefetch_rows(_down_rows(ids, slot, stack, shared, rows, STRIDES, TOP_K)[0], PREFETCH, PDL)
-        if stack[2] is not None:
-            bias += tl.load(weights + slot) * expert_bias(stack, tl.load(ids + slot), rows, STRIDES)
-    last_weight = shared_share(logit, token)
+        if slot < TOP_K:
+            expert, share = tl.load(ids + token * TOP_K + slot), tl.load(weights + token * TOP_K + slot)
+            pointers = expert_rows(stack, expert, rows, STRIDES)
+            bias += share * expert_bias(stack, expert, rows, STRIDES)
+        else:
+            pointers, share = _shared_rows(shared, 2, rows, STRIDES), shared_share(logit, token)
+        matrices, shares = matrices + (pointers,), shares + (share,)
+        strips += (load_strip(pointers[0], pointers[1], 0, K, BK, FORMAT),)
+        prefetch_rows(pointers[0], PREFETCH, PDL)
 
     await_inputs(PDL)
+    wanted = block * BN + tl.arange(0, BN)
+    places, inside = token * WIDTH + wanted, wanted < WIDTH
+    before = load_unrouted(token, places, inside, extra, logit, residual, scale)
     sums = empty_sums(BN, BK, FORMAT)
-    for index in tl.range(SLOTS * strips, num_stages=1):
-        pair = index // strips
-        values = load_vector(inner + (token * SLOTS + pair) * K, index % strips * BK, K, BK, FORMAT).to(tl.float32)
-        values *= tl.load(weights + pair, pair < TOP_K, last_weight)
-        current, current_scales = strip, scales
-        following = _down_rows(ids, (index + 1) // strips, stack, shared, rows, STRIDES, TOP_K)
-        start = tl.where(index + 1 < SLOTS * strips, (index + 1) % strips, strips) * BK
-        strip, scales = load_strip(following[0], following[1], start, K, BK, FORMAT)
-        sums = add_strip(sums, current, current_scales, values, FORMAT)
-    wanted = tl.program_id(0) * BN + tl.arange(0, BN)
-    store_sum(tl.sum(sums, 1) + bias, token, wanted, extra, logit, residual, out, scale, WIDTH)
+    for start in tl.range(0, K, BK, num_stages=1):
+        vectors, following = (), ()
+        for slot in tl.static_range(SLOTS):
+            vectors += (load_vector(inner + (token * SLOTS + slot) * K, start, K, BK, FORMAT),)
+        for slot in tl.static_range(SLOTS):
+            sums = add_strip(
+                sums, strips[slot][0], strips[slot][1], vectors[slot].to(tl.float32) * shares[slot], FORMAT
+            )
+            if K > BK:
+                following += (load_strip(matrices[slot][0], matrices[slot][1], start + BK, K, BK, FORMAT),)
+        if K > BK:
+            strips = following
+    tl.store(out + places, before + (tl.sum(sums, 1) + bias) * scale, inside)
 
 
 def pair_experts_triton(
@@ -178,20 +171,20 @@ def pair_experts_triton(
     out = torch.empty(tokens, width, dtype=x.dtype if residual is None else residual.dtype, device=device)
 
     stack, strides = stack_operands(experts.gate_up)
-    tiling = pair_tiling(experts.gate_up.format, width, False, tokens == 1, hardware(device))
+    tiling = gate_up_tiling(experts.gate_up.format, width, tokens == 1, hardware(device))
     launch(
-        _gate_up, (ceil_div(2 * inner_size, tiling.rows), tokens * slots), device,
+        _gate_up, (ceil_div(2 * inner_size, tiling.rows), tokens, slots), device,
         x, ids, stack, absorbed, norm_operands(norm), inner, x.stride(0), strides, top_k, slots, width, inner_size,
         experts.interleaved, tuple(experts.activation), format_of(experts.gate_up), tiling.rows, tiling.depth,
         num_warps=tiling.warps,
     )  # fmt: skip
     stack, strides = stack_operands(experts.down)
-    tiling = pair_tiling(experts.down.format, inner_size, True, tokens == 1, hardware(device))
+    tiling = down_tiling(experts.down.format, inner_size, slots, hardware(device))
     launch(
-        _down, (ceil_div(width, tiling.rows), tokens), device,
+        _down, (tokens, ceil_div(width, tiling.rows)), device,
         inner, ids, weights, stack, absorbed, extra, logit, residual, out, float(scale),
         strides, top_k, slots, inner_size, width, format_of(experts.down), tiling.rows, tiling.depth,
-        min(tiling.prefetch, inner_size * experts.down.data.element_size()) if tokens == 1 else 0,
+        min(tiling.prefetch, inner_size * experts.down.data.element_size()),
         num_warps=tiling.warps,
     )  # fmt: skip
     return out

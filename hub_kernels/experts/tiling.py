@@ -11,18 +11,23 @@ def is_sparse(ids: Tensor, experts: int) -> bool:
     return len(ids) == 1 or 4 * ids.numel() <= experts
 
 
-def pair_tiling(weight_format: str, columns: int, is_down: bool, is_lone: bool, hardware: Hardware) -> Tiling:
+def gate_up_tiling(weight_format: str, columns: int, is_lone: bool, hardware: Hardware) -> Tiling:
     """`is_lone` says that there is a single token, whose few pairs must fill the GPU."""
     depth = min(power_of_two(columns, 32), 1024)
     if not hardware.capability:
         return Tiling(64, min(depth, 64))  # The interpreter pays per program.
-    if not is_lone:
-        return Tiling(4 if is_down else 8, depth)
-    if is_down:
-        return Tiling(1, depth) if columns <= 512 else Tiling(2, min(power_of_two(columns), 2048), prefetch=1024)
     if weight_format == "fp8":
-        return Tiling(8, min(power_of_two(columns, 32), 2048), warps=1)
-    return Tiling(4, depth, warps=8 if columns <= 2048 else 4)
+        return Tiling(8, min(power_of_two(columns, 32), 2048), warps=1 if is_lone else 4)
+    return Tiling(4, depth, warps=8 if columns <= 2048 else 4) if is_lone else Tiling(8, depth)
+
+
+def down_tiling(weight_format: str, columns: int, slots: int, hardware: Hardware) -> Tiling:
+    """Each thread holds one load of each row of all `slots` experts."""
+    if not hardware.capability:
+        return Tiling(64, min(power_of_two(columns, 32), 64))
+    per_warp = 512 if weight_format == "fp8" else 256
+    depth = min(power_of_two(columns, 32), 512 if slots > 4 else 1024)
+    return Tiling(2 if slots <= 12 else 1, depth, warps=max(1, depth // per_warp))
 
 
 def tile_tokens(pairs: int, experts: int) -> int:
@@ -43,6 +48,8 @@ def grouped_tiling(
     if not is_tuned:
         return Tiling(64, max(depth, 64) if weight_format == "mxfp4" else depth, stages=3)
     if weight_format == "mxfp4":
+        if tokens >= 128:
+            return Tiling(256, 64, warps=8, stages=4)
         return Tiling(256, 128, warps=8, stages=3) if tokens >= 64 else Tiling(128, 256, warps=8, stages=3)
     if tokens >= 128:
         return Tiling(256, depth, warps=8, stages=4)

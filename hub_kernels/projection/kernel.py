@@ -9,10 +9,8 @@ from ..activation.kernel import gated_pairs
 from ..launch import await_inputs, ceil_div, hardware, launch, power_of_two, prefetch_rows, tl, triton
 from ..norm.kernel import as_rows, norm_operands, rms_norm_triton
 from ..operands import Activation, Norm, Weight
-from ..products import tile_product, vector_product
+from ..products import first_strip, load_residual, tile_product, vector_product
 from .plan import plan_projection
-
-MAX_NORMED_TOKENS = 16  # Up to here each program redoes the norm sooner than another kernel would start.
 
 
 @triton.jit
@@ -37,26 +35,6 @@ def _pick(pointers: tl.tuple, matrix: tl.tensor, RUN: tl.constexpr) -> tl.tensor
     for index in tl.static_range(1, len(RUN.sizes)):
         picked = tl.where(matrix == index, pointers[RUN.first_matrix + index], picked)
     return picked
-
-
-@triton.jit
-def _finish(
-    result: tl.tensor,
-    tokens: tl.tensor,
-    token_count: int,
-    columns: tl.tensor,
-    inside: tl.tensor,
-    residual: tl.tensor,
-    out: tl.tensor,
-    scale: float,
-    WIDTH: tl.constexpr,
-) -> None:
-    places = tokens[:, None] * WIDTH + columns[None, :]
-    inside = (tokens < token_count)[:, None] & inside[None, :]
-    result *= scale
-    if residual is not None:
-        result += tl.load(residual + places, inside).to(tl.float32)
-    tl.store(out + places, result, inside)
 
 
 @triton.jit
@@ -90,25 +68,27 @@ def _project_run(
             is_here = (matrix == index) & (tl.program_id(1) == 0)
             bias += tl.load(biases[RUN.first_matrix + index] + rows, is_here, 0.0).to(tl.float32)
 
-    tokens = tl.arange(0, S.tokens)
+    if S.activation is not None:
+        wanted = block * (S.rows // 2) + tl.arange(0, S.rows // 2)
+    tokens, first = tl.arange(0, S.tokens), tl.program_id(1) * S.span
+    places = tokens[:, None] * S.width + (RUN.first_result + start + wanted)[None, :]
+    inside = (tokens < token_count)[:, None] & (wanted < size)[None, :]
     if S.tokens == 1:
-        result = vector_product(x, pointers, scale_pointers, norm, S.columns, S.depth, FORMAT, RUN.prefetch, PDL)
-        result = result[None, :]
+        strip = first_strip(pointers, scale_pointers, norm, S.columns, S.depth, FORMAT)
+    prefetch_rows(pointers + first, RUN.prefetch, PDL)
+
+    await_inputs(PDL)
+    before = load_residual(residual, places, inside)
+    if S.tokens == 1:
+        result = vector_product(x, strip, pointers, scale_pointers, norm, S.columns, S.depth, FORMAT)[None, :]
     else:
-        first = tl.program_id(1) * S.span
-        prefetch_rows(pointers + first, RUN.prefetch, PDL)
-        await_inputs(PDL)
         x_rows = x + tl.minimum(tokens, token_count - 1) * x_stride
-        result = tile_product(x_rows, pointers, scale_pointers, norm, 1, first, S.span, S.columns, S.depth, FORMAT)
+        result = tile_product(x_rows, pointers, scale_pointers, 1, first, S.span, S.columns, S.depth, FORMAT)
         out += tl.program_id(1) * token_count * S.width
     result += bias[None, :]
     if S.activation is not None:
-        result, wanted = (
-            gated_pairs(result, tl.constexpr(S.activation)),
-            block * (S.rows // 2) + tl.arange(0, S.rows // 2),
-        )
-    columns = RUN.first_result + start + wanted
-    _finish(result, tokens, token_count, columns, wanted < size, residual, out, scale, S.width)
+        result = gated_pairs(result, tl.constexpr(S.activation))
+    tl.store(out + places, before + result * scale, inside)
 
 
 @triton.jit(do_not_specialize=["token_count"])
@@ -145,12 +125,13 @@ def _add_splits(
     PDL: tl.constexpr,
 ) -> None:
     """In a fixed order, where atomics would make results vary from run to run."""
-    token, columns = tl.program_id(1) + tl.arange(0, 1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    places, inside = tl.program_id(1) * WIDTH + columns, columns < WIDTH
     await_inputs(PDL)
-    total = tl.zeros([1, BLOCK], tl.float32)
+    total = tl.zeros([BLOCK], tl.float32)
     for split in tl.static_range(SPLITS):
-        total += tl.load(parts + (split * token_count + token[:, None]) * WIDTH + columns, columns[None, :] < WIDTH)
-    _finish(total, token, token_count, columns, columns < WIDTH, residual, out, scale, WIDTH)
+        total += tl.load(parts + split * token_count * WIDTH + places, inside)
+    tl.store(out + places, load_residual(residual, places, inside) + total * scale, inside)
 
 
 def project_triton(
@@ -167,10 +148,9 @@ def project_triton(
     matrices = tuple((weight.rows, weight.data.element_size(), weight.block) for weight in weights)
     tokens = x.numel() // columns
     height = 1 if tokens == 1 else power_of_two(tokens, 16)
-    # The tensor cores would take x times the norm's weight, which float16 may not hold.
-    if norm is not None and tokens > 1 and (tokens > MAX_NORMED_TOKENS or x.dtype == torch.float16):
+    if norm is not None and tokens > 1:
         x, norm = rms_norm_triton(x, norm), None
-    plan = plan_projection(height, matrices, columns, x.element_size(), norm is not None, activation, hardware(device))
+    plan = plan_projection(height, matrices, columns, x.element_size(), activation, hardware(device))
     width, splits = plan.sizes.width, plan.grid[1]
     out = torch.empty(*x.shape[:-1], width, dtype=dtype, device=device)
     parts = out if splits == 1 else torch.empty(splits, tokens, width, dtype=torch.float32, device=device)

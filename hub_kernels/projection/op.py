@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..activation.op import activate
-from ..backend import needs_gradient, use_triton
+from ..backend import needs_gradient, triton_obstacle, use_triton
 from ..norm.op import rms_norm
 from ..operands import Activation, Norm, Weight
 from ..unpack.op import format_obstacle, unpack
@@ -13,10 +13,12 @@ from .reference import add_scaled, linear_reference
 MAX_ROWS = 64  # With more tokens a product is no longer bound by bytes, and cuBLAS wins.
 
 
+def _is_inference(x: Tensor, *operands: object) -> bool:
+    return not (torch.is_autocast_enabled(x.device.type) or needs_gradient(x, *operands))
+
+
 def _use_kernel(x: Tensor, weights: Sequence[Weight], *operands: object) -> bool:
-    if not 0 < x.numel() <= MAX_ROWS * x.shape[-1] or torch.is_autocast_enabled(x.device.type):
-        return False
-    if needs_gradient(x, weights, *operands):
+    if not (0 < x.numel() <= MAX_ROWS * x.shape[-1] and _is_inference(x, weights, *operands)):
         return False
     declined = None
     for weight in weights:
@@ -47,6 +49,11 @@ def project_gated(x: Tensor, gate: Weight, up: Weight, activation: Activation, n
         from .kernel import project_triton
 
         return project_triton(x, (gate, up), norm, dtype=x.dtype, activation=activation)
+    if triton_obstacle(x) is None and _is_inference(x, gate, up, norm):
+        from .wide_kernel import project_wide_triton, suits_wide
+
+        if suits_wide(x, gate, up):
+            return project_wide_triton(rms_norm(x, norm), gate, up, activation)
     gate_values, up_values = project(x, (gate, up), norm)
     return activate(gate_values, up_values, activation)
 

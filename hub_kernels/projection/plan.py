@@ -50,27 +50,26 @@ def plan_projection(
     matrices: tuple[Matrix, ...],
     columns: int,
     value_bytes: int,
-    is_normed: bool,
     activation: Activation | None,
     hardware: Hardware,
 ) -> Plan:
     """With an activation there are two matrices of one format, whose rows each program takes in turns."""
     rows, is_gated = sum(matrix[0] for matrix in matrices), activation is not None
+    weight_bytes = max(matrices, key=lambda matrix: matrix[0])[1]
     if tokens == 1:
-        tiling = vector_tiling(rows, columns, max(matrices, key=lambda matrix: matrix[0])[1], hardware)
+        tiling = vector_tiling(rows, columns, weight_bytes, hardware)
         tiling = tiling._replace(rows=max(tiling.rows, 1 + is_gated))
     else:
-        staged = tokens * (2 if is_normed else 1)  # A norm's weight takes as much shared memory as the tokens.
-        tiling = tile_tiling(staged, rows, columns, value_bytes, not (is_gated or is_normed), hardware)
+        tiling = tile_tiling(tokens, rows, columns, value_bytes, weight_bytes == 1, not is_gated, hardware)
         tiling = tiling._replace(depth=min([tiling.depth, *(block[1] for *_, block in matrices if block)]))
     span = ceil_div(columns, tiling.splits * tiling.depth) * tiling.depth
     splits = ceil_div(columns, span)
     runs, first, blocks, width = [], 0, 0, 0
-    for (weight_bytes, block), members in itertools.groupby(matrices, lambda matrix: matrix[1:]):
+    for (own_bytes, block), members in itertools.groupby(matrices, lambda matrix: matrix[1:]):
         sizes = tuple(matrix[0] for matrix in members)
         count = ceil_div(rows, tiling.rows) if is_gated else sum(ceil_div(size, tiling.rows) for size in sizes)
         weight_format, scale_rows = (("dense", 0), 1) if block is None else (("fp8", block[1]), block[0])
-        prefetch = min(tiling.prefetch, (columns - (splits - 1) * span) * weight_bytes)
+        prefetch = min(tiling.prefetch, (columns - (splits - 1) * span) * own_bytes)
         runs.append(Run(sizes, weight_format, scale_rows, prefetch, first, blocks, blocks + count, width))
         first, blocks, width = first + len(sizes), blocks + count, width + sum(sizes) // (1 + is_gated)
     shared = Sizes(

@@ -22,10 +22,13 @@ def vector_tiling(rows: int, columns: int, weight_bytes: int, hardware: Hardware
     return Tiling(1, min(whole, 1024 if weight_bytes > 1 else 4096), prefetch=8192)
 
 
-def tile_tiling(tokens: int, rows: int, columns: int, value_bytes: int, may_split: bool, hardware: Hardware) -> Tiling:
+def tile_tiling(
+    tokens: int, rows: int, columns: int, value_bytes: int, is_fp8: bool, may_split: bool, hardware: Hardware
+) -> Tiling:
     """All programs should be resident at once: a second wave of a few would double the time."""
     block, splits, processors = 64, 1, hardware.processors
-    while may_split and 2 * splits * ceil_div(rows, block) <= processors and columns >= 2 * splits * MIN_SPAN:
+    wanted = processors * (4 if is_fp8 else 1)  # An FP8 program waits for each of its products, so others must fill in.
+    while may_split and 2 * splits * ceil_div(rows, block) <= wanted and columns >= 2 * splits * MIN_SPAN:
         splits *= 2
     while block > 16 and 4 * splits * ceil_div(rows, block) <= processors:
         block //= 2

@@ -1,14 +1,9 @@
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from ..launch import await_inputs, hardware, launch, ordered_bits, power_of_two, tl, triton
+from ..launch import await_inputs, launch, ordered_bits, power_of_two, tl, triton
 from ..norm.kernel import as_rows
 from ..operands import Routing
-from ..prefetch import prefetch_share, prefetch_spans
-
-IDLE_BYTES = 12 << 20  # What memory can deliver between the router's product and the first expert's.
 
 
 @triton.jit
@@ -17,23 +12,17 @@ def _route(
     choice_bias: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
-    upcoming: tl.tuple,
     stride: int,
     scale: float,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     SIGMOID: tl.constexpr,
     NORMALIZE: tl.constexpr,
-    HELPERS: tl.constexpr,
     BE: tl.constexpr,
     BK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     token, experts, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, BE), tl.arange(0, BK)
-    if HELPERS > 0:
-        if tl.program_id(0) >= tl.num_programs(0) - HELPERS:
-            prefetch_share(upcoming, tl.num_programs(0) - 1 - tl.program_id(0), HELPERS)
-            return
     await_inputs(PDL)
     logits += token * stride
     scores = tl.load(logits + experts, experts < EXPERTS, 0.0).to(tl.float32)
@@ -62,19 +51,16 @@ def _route(
     tl.store(weights + token * TOP_K + ranks, values * scale, ranks < TOP_K)
 
 
-def route_triton(
-    logits: Tensor, routing: Routing, choice_bias: Tensor | None, upcoming: Sequence[Tensor]
-) -> tuple[Tensor, Tensor]:
+def route_triton(logits: Tensor, routing: Routing, choice_bias: Tensor | None) -> tuple[Tensor, Tensor]:
     logits, top_k = as_rows(logits), routing.top_k
     tokens, experts = logits.shape
     ids = torch.empty(tokens, top_k, dtype=torch.int64, device=logits.device)
     weights = torch.empty(tokens, top_k, dtype=torch.float32, device=logits.device)
-    block, spans = power_of_two(experts), prefetch_spans(upcoming, IDLE_BYTES)
-    helpers = hardware(logits.device).processors if spans else 0
+    block = power_of_two(experts)
     launch(
-        _route, (tokens + helpers,), logits.device,
-        logits, choice_bias, ids, weights, spans, logits.stride(0), float(routing.scale),
-        experts, top_k, routing.sigmoid, routing.normalize, helpers, block, power_of_two(top_k),
+        _route, (tokens,), logits.device,
+        logits, choice_bias, ids, weights, logits.stride(0), float(routing.scale),
+        experts, top_k, routing.sigmoid, routing.normalize, block, power_of_two(top_k),
         num_warps=min(max(block // 1024, 1), 16),
     )  # fmt: skip
     return ids, weights

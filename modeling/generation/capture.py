@@ -83,7 +83,8 @@ def fingerprint(model: Any) -> list[Hashable]:
     for module in text_modules(model):
         state = module.__dict__
         hooks = len(state["_forward_hooks"]) + len(state["_forward_pre_hooks"])
-        parts += type(module), hooks, "forward" in state, state["training"], state.get("_compiled_call_impl") is None
+        is_compiled = state.get("_compiled_call_impl") is not None
+        parts += id(module), type(module), hooks, "forward" in state, state["training"], is_compiled
         if state["training"]:
             parts += len(state["_backward_hooks"]), len(state["_backward_pre_hooks"])
             parts += state.get("p"), state.get("attention_dropout")

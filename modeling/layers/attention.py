@@ -16,7 +16,7 @@ from ...hub_kernels.operands import NO_SINKS, Sinks
 from ...hub_kernels.rotary.op import rotate
 from .cache import KeyValueLayer
 from .ledger import Ledger
-from .linear import UNFUSED, Branch, Fused, apply_linears, apply_output, upcoming_matrices
+from .linear import UNFUSED, Branch, Fused, apply_linears, apply_output
 from .norm import RMSNorm, defer_norm
 from .tokens import Tokens
 
@@ -30,7 +30,6 @@ class Attention(Branch):
     """What every kind of attention does between its projections. Subclasses own the weights."""
 
     published_name = "self_attn"
-    o_proj: nn.Module
 
     def __init__(self, config: DecoderConfig, index: int, window: int | None = None) -> None:
         """`index` is this layer's place in the cache."""
@@ -65,7 +64,7 @@ class Attention(Branch):
         """Normalises and rotates q [N, H, d] and k [N, G, d], attends, and multiplies by sigmoid(gate)."""
         (q, q_operand), (k, k_operand) = defer_norm(q, q_norm), defer_norm(k, k_norm)
         if tokens.is_step:
-            step = self.step_inputs(q, k, v, tokens, v.shape[-1])._replace(upcoming=upcoming_matrices(self.o_proj, q))
+            step = self.step_inputs(q, k, v, tokens, v.shape[-1])
             return attention_step(step._replace(sinks=sinks, q_norm=q_operand, k_norm=k_operand, gate=gate))
         rotation = tokens.rotation(q.device)
         keys, values = self.with_cached(rotate(k, rotation, k_operand), v, tokens)

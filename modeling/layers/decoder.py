@@ -62,10 +62,6 @@ def cache_layer(block: Any, index: int, ledger: Ledger) -> RingLayer:
     return block.mixer.cache_layer(ledger)
 
 
-def first_projection(block: nn.Module) -> nn.Module | None:
-    return next(block.mixer.children()) if isinstance(block, Block) else None
-
-
 class Decoder(FleetPreTrainedModel):
     """Embeddings, blocks and a final norm. A family's base model builds the parts and calls `assemble`."""
 
@@ -221,8 +217,6 @@ class Decoder(FleetPreTrainedModel):
             for index, block in zip(range(depth), self.layers, strict=False):
                 if index in selected:
                     found[index] = x
-                if tokens.is_step:
-                    tokens.next_projection = first_projection(self.layers[(index + 1) % depth])
                 extra = self.block_arguments(index) | (
                     {"kept": kept} if kept is not None and index + 1 == depth else {}
                 )

@@ -21,7 +21,7 @@ from ..placement.partial_experts import (
     run_offloaded_experts,
 )
 from .fp8 import Fp8Holder, scale_grid
-from .linear import UNFUSED, Branch, Fused, Projection, apply_linears, upcoming_matrices, weights_of
+from .linear import UNFUSED, Branch, Fused, Projection, apply_linears, weights_of
 from .mlp import GatedMLP
 from .plain import is_only_offloaded, is_plain
 from .tokens import Tokens
@@ -136,8 +136,7 @@ class Mixture(Branch):
         logits, *gate = apply_linears(x, [router] if shared_gate is None else [router, shared_gate], fused.norm)
         if tokens.router_logits is not None:
             tokens.router_logits.append(logits)
-        upcoming = upcoming_matrices(tokens.next_projection, x)
-        ids, weights = route(logits, getattr(router, "base_layer", router).routing, choice_bias, upcoming)
+        ids, weights = route(logits, getattr(router, "base_layer", router).routing, choice_bias)
 
         operand = fusable_operand(experts, x)
         if operand is None and is_only_offloaded(experts) and ids.numel() <= experts_at_once(experts):

@@ -68,12 +68,6 @@ def weights_of(modules: Sequence[nn.Module], x: Tensor) -> list[Weight] | None:
     return weights
 
 
-def upcoming_matrices(module: nn.Module | None, x: Tensor) -> tuple[Tensor, ...]:
-    """What a kernel may prefetch for a linear module that runs soon."""
-    weights = None if module is None or triton_obstacle(x) else weights_of([module], x)
-    return (weights[0].data,) if weights else ()
-
-
 def apply_linears(x: Tensor, modules: Sequence[nn.Module], norm: Norm | None = None) -> list[Tensor]:
     """[module(norm(x)) for module in modules], in one kernel where possible."""
     if weights := weights_of(modules, x):

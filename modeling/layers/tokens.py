@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import Cache
 
 from ...hub_kernels.attention.ranges import KeyRanges
@@ -33,7 +33,6 @@ class Tokens:
         self.attentions: list[Tensor] | None = None
         self.router_logits: list[Tensor] | None = None
         self.stand_ins: Tensor | None = None  # [B * T]: the computed token that serves each place, if some are shared
-        self.next_projection: nn.Module | None = None  # In a step, the first that the next block applies.
         self._computed: Tensor | None = None
         self._given_positions: Tensor | None = None
         self._rotation: Rotation

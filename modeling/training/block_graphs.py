@@ -156,6 +156,11 @@ def _has_plain_checkpointing(block: Any) -> bool:
 class BlockGraphs(GraphStore):
     trains = True
 
+    def clear(self) -> None:
+        with self.lock:
+            super().clear()
+            self.slots: dict[nn.Module, list[Slot]] = {}
+
     def prepare(self, stack: Any, x: Tensor, tokens: Tokens) -> tuple[Tensor, Callable[..., Any]] | None:
         """`x` at a fixed size and a stand-in for calling a block on it; or None if the blocks should be called."""
         if not (stack.training and torch.is_grad_enabled()) or tokens.cache is not None or torch.is_anomaly_enabled():
@@ -167,7 +172,9 @@ class BlockGraphs(GraphStore):
             return None
         if (recorder := self.recorder_for(stack)) is None:
             return None
-        slots = {block: _trainable_slots(block) for block in blocks}
+        if not all(block in self.slots for block in blocks):
+            self.slots = {block: _trainable_slots(block) for block in blocks}
+        slots = self.slots
         weights = {block: [module._parameters[name] for module, name in slots[block]] for block in blocks}
         if max(sum(weight.nbytes for weight in own) for own in weights.values()) > MAX_GRADIENT_BYTES:
             return None

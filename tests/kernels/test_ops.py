@@ -63,6 +63,16 @@ def test_projections(check, randn, tokens, kind):
     check(project_gated, x, weights[0], random_weight(randn, (70, 200), kind), ACTIVATIONS[4], norm)
 
 
+def test_gated_projection_of_many_tokens(check, randn, monkeypatch):
+    from fleetlm.hub_kernels.projection import wide_kernel
+
+    monkeypatch.setattr(wide_kernel, "MIN_WAVES", 0)
+    monkeypatch.setattr(wide_kernel, "BAND", 2)
+    x, (gate, up) = randn(3, 101, 200), (random_weight(randn, (150, 200)) for _ in range(2))
+    assert wide_kernel.suits_wide(x, gate, up) or (x.is_cuda and randn.dtype == torch.float32)
+    check(project_gated, x, gate, up, ACTIVATIONS[0], Norm(randn(200), 1e-5))
+
+
 @pytest.mark.parametrize("routing", [Routing(3), Routing(5, True, True, 2.5), Routing(1, True, False)])
 def test_routing(check, randn, routing):
     # Distinct even in 16 bits, since the reference breaks ties as it likes.
@@ -85,7 +95,7 @@ def test_grouping_puts_each_pair_in_a_tile_of_its_expert(kernel_device, monkeypa
 @pytest.mark.parametrize("kind", ["dense", "transposed", "mxfp4", "fp8"])
 @pytest.mark.parametrize("tokens", [1, 21, 330])
 def test_experts(check, randn, tokens, kind):
-    count, width, inner = 5, 96, 160 if kind == "mxfp4" else 80
+    count, width, inner = 5, 96 if tokens < 100 else 192, 160 if kind == "mxfp4" else 80
     is_gpt_oss = kind in ("transposed", "mxfp4")
     gate_up, down = (random_weight(randn, (count, *s), kind, is_gpt_oss) for s in ((2 * inner, width), (width, inner)))
     experts = ExpertWeights(gate_up, down, ACTIVATIONS[4 if is_gpt_oss else 0], interleaved=is_gpt_oss)
