@@ -6,9 +6,8 @@ import statistics
 import torch
 import transformers
 
-from benchmarks.generate import StepClock
 from benchmarks.models import build_ours, build_stock, random_prompt
-from benchmarks.timing import generate, prefill_rate
+from benchmarks.timing import StepClock, generate, prefill_rate
 
 
 def main() -> None:

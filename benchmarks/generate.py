@@ -10,7 +10,6 @@ import csv
 import datetime
 import gc
 import os
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ import transformers
 from benchmarks.byte_limit import BANDWIDTH, step_bytes
 from benchmarks.models import build_ours, build_stock, random_prompt
 from benchmarks.presets import PRESETS
-from benchmarks.timing import decode_rate, extra_seconds, generate, kernel_times, prefill_rate, seconds
+from benchmarks.timing import StepClock, decode_rate, extra_seconds, generate, kernel_times, prefill_rate, seconds
 from fleetlm.modeling.generation.drafters import DraftWidth
 from fleetlm.modeling.generation.loop import HEAD_DRAFTS
 
@@ -124,22 +123,6 @@ def measure(model: Any, side: str, measures: list[str], tokens: int) -> Iterator
             with mock.patch.object(DraftWidth, "next", lambda self: HEAD_DRAFTS):
                 yield f"round of {HEAD_DRAFTS} drafts", 1e3 / decode_rate(model, prompt, 64, use_mtp=True), "ms"
             yield "draft head, none accepted", decode_rate(model, prompt, tokens, use_mtp=True), "tokens/s"
-
-
-class StepClock:
-    """After a long prompt the prefill's own spread would drown the steps, so they are timed as they arrive."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, value: torch.Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
-
-    def median_step(self) -> float:
-        return torch.tensor(self.times, dtype=torch.float64)[2:].diff().median().item()
 
 
 def print_profiles(model: Any) -> None:

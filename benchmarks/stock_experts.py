@@ -7,9 +7,6 @@ The model is Transformers' Qwen3-MoE at the width of Qwen3-30B-A3B, with 12 of i
 import argparse
 import statistics
 import tempfile
-import time
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import kernels
@@ -17,22 +14,11 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from benchmarks.timing import StepClock, generate, prefill_rate
 from fleetlm.hub_kernels.hub.repository import build_kernel_repository
 
 FULL = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "num_hidden_layers": 12, "head_dim": 128}
 TINY = {"hidden_size": 64, "moe_intermediate_size": 32, "num_experts": 16, "num_hidden_layers": 1, "head_dim": 8}
-
-
-def seconds(work: Callable[[], object], repeats: int) -> float:
-    """The median time, after one run that warms up."""
-    times = []
-    for _ in range(1 + repeats):
-        start = time.perf_counter()
-        work()
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
 
 
 @torch.no_grad()
@@ -43,23 +29,26 @@ def compare(smoke: bool, device: str) -> None:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     # With small embeddings, attention would make all tokens alike and send them to the same few experts.
     model.get_input_embeddings().weight.normal_()
-    new_tokens, length = (2, 32) if smoke else (32, 4096)
+    new_tokens, length = (4, 32) if smoke else (16, 4096)
     ids = torch.randint(config.vocab_size, (32, length), device=device)
     stock, experts, logits = model.config._experts_implementation, model.model.layers[-1].mlp.experts, []
 
-    def generate(rows: int, tokens: int) -> None:
-        prompt = ids[:rows, :16]
-        model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=tokens, do_sample=False)
+    def decoding(rows: int) -> float:
+        clock = StepClock()
+        generate(model, ids[:rows, :16], new_tokens, streamer=clock)
+        return rows / clock.median_step()
 
     print(f"{torch.cuda.get_device_name() if device == 'cuda' else 'CPU'}, {config.num_hidden_layers} layers, tokens/s")
-    for name in (stock, "fleetlm"):
+    rounds: dict[str, list[list[float]]] = {stock: [], "fleetlm": []}
+    # The sides take turns, because the host's speed drifts, and stock decoding waits for it.
+    for _ in range(1 if smoke else 5):
+        for name, rates in rounds.items():
+            model.set_experts_implementation(name)
+            rates.append([decoding(1), decoding(32), prefill_rate(model, ids[:1], 3, 1)])
+    for name, rates in rounds.items():
+        one, many, prefill = map(statistics.median, zip(*rates, strict=True))
+        print(f"{name:>10}  batch 1: {one:,.1f}  batch 32: {many:,.0f}  prefill: {prefill:,.0f}")
         model.set_experts_implementation(name)
-        columns = []
-        for rows in (1, 32):
-            decoding = seconds(partial(generate, rows, 1 + new_tokens), 2) - seconds(partial(generate, rows, 1), 2)
-            columns.append(f"batch {rows}: {rows * new_tokens / decoding:,.0f}")
-        columns.append(f"prefill: {length / seconds(partial(model, ids[:1], logits_to_keep=1), 5):,.0f}")
-        print(f"{name:>10}  {'  '.join(columns)}")
         logits.append(model(ids[:1, :32]).logits.float())
 
     used: list[int] = []

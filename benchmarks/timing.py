@@ -52,6 +52,22 @@ def prefill_rate(model: Any, prompt: torch.Tensor, repeats: int = 5, warm_ups: i
         return prompt.numel() / seconds(lambda: model(prompt, logits_to_keep=1), repeats)
 
 
+class StepClock:
+    """After a long prompt the prefill's own spread would drown the steps, so they are timed as they arrive."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, value: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+    def median_step(self) -> float:
+        return torch.tensor(self.times, dtype=torch.float64)[2:].diff().median().item()
+
+
 def kernel_times(work: Callable[[], Any], most: int = 16) -> str:
     """The GPU time of `work`, by kernel and grid. Kernels overlap, so each counts from its predecessor's end."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from .launch import dot, tl, triton
 from .operands import Weight
 
-LEADING_TOKENS = tl.constexpr(128)
+TALL_TILE = tl.constexpr(128)  # tokens; from here a product is bound by arithmetic
 
 
 class Tiling(NamedTuple):
@@ -142,7 +142,7 @@ def tile_product(
     The tensor cores take 64 rows of one operand at a time, and up to 256 of the other. The weights are the first,
     unless there are tokens enough for that place.
     """
-    tokens_lead: tl.constexpr = x_rows.shape[0] >= LEADING_TOKENS and FORMAT[0] == "dense"
+    tokens_lead: tl.constexpr = x_rows.shape[0] >= TALL_TILE and FORMAT[0] == "dense"
     total = tl.zeros([rows.shape[0], x_rows.shape[0]], tl.float32)
     if tokens_lead:
         total = tl.trans(total)

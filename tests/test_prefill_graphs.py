@@ -43,6 +43,21 @@ def test_one_size_serves_different_layouts(case, kernel_device, monkeypatch, no_
     assert entry.graph.graph is not None
 
 
+def test_the_last_logits_of_several_rows_come_from_one_graph(monkeypatch, no_grad):
+    device, recorder = "cuda" if torch.cuda.is_available() else "cpu", Rerunning()
+    model = load_model("minicpm-moe", device)
+    batches = [random_ids(rows, columns, rows, device) for rows, columns in ((3, 20), (4, 9), (3, 11))]
+    masks = [(torch.arange(ids.shape[1]) >= 2 * torch.arange(len(ids))[:, None]).to(device) for ids in batches]
+    with monkeypatch.context() as patch:
+        patch.setattr(PrefillGraphs, "recorder_for", lambda self, stack: None)
+        expected = [model(ids, mask).logits[:, -1:] for ids, mask in zip(batches, masks, strict=True)]
+    if device == "cpu":
+        monkeypatch.setattr(PrefillGraphs, "recorder_for", lambda self, stack: recorder)
+    for ids, mask, wanted in zip(batches, masks, expected, strict=True):
+        assert_close(model(ids, mask, logits_to_keep=1).logits, wanted, 1e-3)
+    assert len(model.model.prefill_graphs.entries) == 1
+
+
 def test_size_classes_waste_little():
     sizes = [size_class(tokens) for tokens in range(1, 8193)]
     assert all(tokens <= size <= max(1.25 * tokens, tokens + 63) for tokens, size in enumerate(sizes, start=1))

@@ -21,6 +21,8 @@ def backward_tiling(head_bytes: int, device: Hardware) -> tuple[int, int, int]:
     """(rows held, rows streamed, stages) for a key and a value that take `head_bytes` together."""
     if head_bytes <= 256:
         return 64, 64, 3 if device.is_hopper else 2
+    if head_bytes <= 512 and device.is_hopper:
+        return 64, 32, 3
     if head_bytes <= (1024 if device.is_hopper else 512):
         return 64, 32, 2
     return (32, 16, 2) if head_bytes <= 1024 else (16, 16, 1)

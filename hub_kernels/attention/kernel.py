@@ -87,7 +87,7 @@ def _attend(
 def attention_tiling(head_bytes: int, device: Hardware) -> AttentionTiling:
     """For a key and a value that take `head_bytes` together."""
     if device.is_hopper and head_bytes <= 512:
-        return AttentionTiling(128 if head_bytes <= 256 else 64, 64, warps=4, stages=3)
+        return AttentionTiling(64, 64, warps=4, stages=3)
     if device.is_hopper and head_bytes <= 1024:
         return AttentionTiling(128, 64 if head_bytes <= 640 else 32, warps=8, stages=3)
     if head_bytes <= 512:

@@ -219,11 +219,13 @@ def step_tiling(
 ) -> AttentionTiling:
     """`programs` counts tokens times key heads."""
     heads = min(power_of_two(per_group, 16), 32)
-    if head_bytes > 640:
-        keys = 32 if device.is_hopper else 16
+    wanted = device.processors * 3 // 2
+    if head_bytes > 640:  # One such program fills a processor.
+        wanted = device.processors
+        keys = 16 if not device.is_hopper else 64 if head_bytes <= 1024 and programs > 4 else 32
     else:
         keys = 128 if head_bytes <= 256 and programs <= 4 * device.processors else 64
-    splits = min(power_of_two(ceil_div(device.processors * 3 // 2, programs * ceil_div(per_group, heads))), MAX_SPLITS)
+    splits = min(power_of_two(ceil_div(wanted, programs * ceil_div(per_group, heads))), MAX_SPLITS)
     if splits <= 2 or (window is not None and window <= SHORT_WINDOW):
         splits = 1
     stages = 3 if device.is_hopper and head_bytes <= 1280 else 2

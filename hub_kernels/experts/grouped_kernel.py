@@ -1,6 +1,6 @@
 """Experts for many tokens: each tile of pairs reads its expert once."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,13 +11,13 @@ from ..launch import await_inputs, ceil_div, dot, hardware, launch, prefetch_row
 from ..mxfp4 import join_segments, mxfp4_product, repeat_rows
 from ..norm.kernel import as_rows, deal_columns, rms_norm_triton
 from ..operands import Activation, ExpertWeights, Norm, Weight
-from ..products import format_of, tile_product
+from ..products import TALL_TILE, format_of, tile_product
 from .addressing import block_rows, expert_bias, expert_rows, gate_up_rows, stack_operands
 from .combine_kernel import combine_triton
 from .grouping import Groups, group_pairs
 from .tiling import grouped_tiling, is_sparse
 
-MIN_DESCRIBED = 128
+BAND = tl.constexpr(8)  # tiles that run side by side, so that those of one expert find its weights in L2
 LONE_TILE = tl.constexpr(8)  # the fewest tokens that the tensor cores take
 
 
@@ -34,7 +34,7 @@ class Sizes(NamedTuple):
     is_compiled: bool
     rows: int
     depth: int
-    prefetch: int
+    prefetch: int  # bytes of each row's scales
 
 
 @triton.jit
@@ -73,10 +73,9 @@ def _lone_product(
     SEGMENTS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Each pair is a tile of its own, in MXFP4. The routing is two kernels old, so it may be read before waiting."""
+    """Each pair is a tile of its own, in MXFP4. The routing is two kernels old, so it is read before waiting."""
     block, pair = tl.program_id(0), tl.program_id(1)
     expert, rows = tl.load(ids + pair), _rows(block, S)
-    prefetch_rows(expert_rows(stack, expert, rows, tl.constexpr(S.strides))[0], S.prefetch, PDL)
     pointers, scale_pointers = expert_rows(stack, expert, repeat_rows(rows, SEGMENTS), tl.constexpr(S.strides))
     x_rows = x + tl.full([LONE_TILE], pair // S.pairs_per_row, tl.int32) * x_stride
     await_inputs(PDL)
@@ -112,9 +111,11 @@ def _tile(
     block: int,
     S: tl.constexpr,
     BM: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     pairs = tl.load(places + tl.arange(0, BM))
     pointers, scale_pointers = expert_rows(stack, expert, _rows(block, S), tl.constexpr(S.strides))
+    prefetch_rows(scale_pointers, S.prefetch, PDL)  # Otherwise some row would wait for memory in each iteration.
     x_rows = x + (tl.maximum(pairs, 0) // S.pairs_per_row).to(tl.int64) * x_stride
     if described is not None:
         result = _described_product(x_rows, described, expert, block, S)
@@ -140,11 +141,8 @@ def _grouped_product(
     x_stride: int,
     S: tl.constexpr,
     BM: tl.constexpr,
-    BAND: tl.constexpr,
-    SHORT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    # The tiles of a band run side by side, so that those of one expert find its weights in L2.
     blocks: tl.constexpr = (S.strides[6] + S.rows - 1) // S.rows
     tile = tl.program_id(0) // (BAND * blocks) * BAND + tl.program_id(0) % BAND
     block = tl.program_id(0) // BAND % blocks
@@ -152,15 +150,21 @@ def _grouped_product(
     if tile >= tl.load(used):
         return
     places, expert = places + tile * BM, tl.load(tile_experts + tile)
-    if SHORT > 1:
-        if tl.load(places + BM // 4) < 0:
-            _tile(x, places, stack, described, out, x_stride, expert, block, S, BM // 4)
-            return
-    if SHORT > 0:
-        if tl.load(places + BM // 2) < 0:  # An expert's last tile is often half empty.
-            _tile(x, places, stack, described, out, x_stride, expert, block, S, BM // 2)
-            return
-    _tile(x, places, stack, described, out, x_stride, expert, block, S, BM)
+    # An expert's last tile is often far from full.
+    if BM >= TALL_TILE and S.format[0] == "mxfp4" and tl.load(places + BM // 4) < 0:
+        _tile(x, places, stack, described, out, x_stride, expert, block, S, BM // 4, PDL)
+    elif BM >= TALL_TILE and tl.load(places + BM // 2) < 0:
+        _tile(x, places, stack, described, out, x_stride, expert, block, S, BM // 2, PDL)
+    else:
+        _tile(x, places, stack, described, out, x_stride, expert, block, S, BM, PDL)
+
+
+def _described(x: Tensor, weight: Weight, sizes: Sizes) -> Any:
+    """The operand of `_described_product`, or None if it cannot take these weights."""
+    if weight.columns % sizes.depth or not (weight.data.is_contiguous() and are_describable(x, weight.data)):
+        return None
+    parts = 2 if sizes.activation and not sizes.interleaved else 1
+    return describe(weight.data.view(-1, weight.rows // parts, weight.columns), parts, sizes.rows // parts, sizes.depth)
 
 
 def _multiply(
@@ -172,8 +176,9 @@ def _multiply(
     deals: bool = False,
 ) -> Tensor:
     """`groups` may be the ids themselves, to give each pair a tile. With `deals`, the result's columns are dealt."""
-    is_grouped = isinstance(groups, Groups)
-    pairs, tokens = (groups.pair_count, groups.pairs.shape[1]) if is_grouped else (groups.numel(), LONE_TILE.value)
+    pairs, tokens = (
+        (groups.pair_count, groups.pairs.shape[1]) if isinstance(groups, Groups) else (groups.numel(), LONE_TILE.value)
+    )
     x, device = as_rows(x), hardware(x.device)
     out = torch.empty(pairs, weight.rows // (2 if activation else 1), dtype=x.dtype, device=x.device)
     value_bytes = max(x.element_size(), weight.data.element_size())  # Adapters may be wider than the tokens.
@@ -182,55 +187,17 @@ def _multiply(
     sizes = Sizes(
         strides, weight.columns, pairs // max(len(x), 1), activation and tuple(activation), interleaved, deals,
         format_of(weight), device.capability > 0, tiling.rows // tiling.splits,
-        tiling.depth if weight.block is None else min(tiling.depth, weight.block[1]),
-        min(tiling.prefetch, weight.data.shape[-1] * weight.data.element_size()),
+        tiling.depth if weight.block is None else min(tiling.depth, weight.block[1]), tiling.prefetch,
     )  # fmt: skip
     blocks, options = ceil_div(weight.rows, sizes.rows), {"num_warps": tiling.warps, "num_stages": tiling.stages}
     if isinstance(groups, Groups):
-        band, short = tile_order(tokens)
-        described = None
-        if tokens >= MIN_DESCRIBED and weight.columns % sizes.depth == 0 and are_describable(x, weight.data):
-            parts = 2 if activation and not interleaved else 1
-            if weight.data.is_contiguous():
-                described = describe(
-                    weight.data.view(-1, weight.rows // parts, weight.columns), parts, sizes.rows // parts, sizes.depth
-                )
-        grid = (ceil_div(len(groups.pairs), band) * band * blocks,)
-        launch(
-            _grouped_product,
-            grid,
-            x.device,
-            x,
-            *groups[:3],
-            stack,
-            described,
-            out,
-            x.stride(0),
-            sizes,
-            tokens,
-            band,
-            short,
-            **options,
-        )
+        grid = (ceil_div(len(groups.pairs), BAND.value) * BAND.value * blocks,)
+        operands = *groups[:3], stack, _described(x, weight, sizes) if tokens >= TALL_TILE.value else None
+        launch(_grouped_product, grid, x.device, x, *operands, out, x.stride(0), sizes, tokens, **options)
     else:
-        launch(
-            _lone_product,
-            (blocks, pairs),
-            x.device,
-            x,
-            groups,
-            stack,
-            out,
-            x.stride(0),
-            sizes,
-            tiling.splits,
-            **options,
-        )
+        arguments = x, groups, stack, out, x.stride(0), sizes, tiling.splits
+        launch(_lone_product, (blocks, pairs), x.device, *arguments, **options)
     return out
-
-
-def tile_order(tokens):
-    return (8, 1) if tokens >= 128 else (8, 0)
 
 
 def grouped_product(

@@ -115,7 +115,9 @@ def _down(
     token, block = tl.program_id(0), tl.program_id(1)
     rows, bias = block_rows(block, WIDTH, BN), tl.zeros([BN], tl.float32)
     # The routing is two kernels old, so a strip of every expert can be on its way while gate and up still run.
-    matrices, strips, shares = (), (), ()
+    matrices: tl.tuple = ()
+    strips: tl.tuple = ()
+    shares: tl.tuple = ()
     for slot in tl.static_range(SLOTS):
         if slot < TOP_K:
             expert, share = tl.load(ids + token * TOP_K + slot), tl.load(weights + token * TOP_K + slot)
@@ -123,7 +125,8 @@ def _down(
             bias += share * expert_bias(stack, expert, rows, STRIDES)
         else:
             pointers, share = _shared_rows(shared, 2, rows, STRIDES), shared_share(logit, token)
-        matrices, shares = matrices + (pointers,), shares + (share,)
+        matrices += (pointers,)
+        shares += (share,)
         strips += (load_strip(pointers[0], pointers[1], 0, K, BK, FORMAT),)
         prefetch_rows(pointers[0], PREFETCH, PDL)
 
@@ -133,7 +136,8 @@ def _down(
     before = load_unrouted(token, places, inside, extra, logit, residual, scale)
     sums = empty_sums(BN, BK, FORMAT)
     for start in tl.range(0, K, BK, num_stages=1):
-        vectors, following = (), ()
+        vectors: tl.tuple = ()
+        following: tl.tuple = ()
         for slot in tl.static_range(SLOTS):
             vectors += (load_vector(inner + (token * SLOTS + slot) * K, start, K, BK, FORMAT),)
         for slot in tl.static_range(SLOTS):

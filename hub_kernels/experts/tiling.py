@@ -13,12 +13,14 @@ def is_sparse(ids: Tensor, experts: int) -> bool:
 
 def gate_up_tiling(weight_format: str, columns: int, is_lone: bool, hardware: Hardware) -> Tiling:
     """`is_lone` says that there is a single token, whose few pairs must fill the GPU."""
-    depth = min(power_of_two(columns, 32), 1024)
+    whole = power_of_two(columns, 32)
     if not hardware.capability:
-        return Tiling(64, min(depth, 64))  # The interpreter pays per program.
+        return Tiling(64, min(whole, 64))  # The interpreter pays per program.
     if weight_format == "fp8":
-        return Tiling(8, min(power_of_two(columns, 32), 2048), warps=1 if is_lone else 4)
-    return Tiling(4, depth, warps=8 if columns <= 2048 else 4) if is_lone else Tiling(8, depth)
+        return Tiling(4, min(whole, 2048), warps=1 if is_lone else 4)
+    if is_lone:
+        return Tiling(8, min(whole, 256), warps=1) if columns % 512 else Tiling(8, min(whole, 512), warps=2)
+    return Tiling(4, min(whole, 2048))
 
 
 def down_tiling(weight_format: str, columns: int, slots: int, hardware: Hardware) -> Tiling:
@@ -26,8 +28,8 @@ def down_tiling(weight_format: str, columns: int, slots: int, hardware: Hardware
     if not hardware.capability:
         return Tiling(64, min(power_of_two(columns, 32), 64))
     per_warp = 512 if weight_format == "fp8" else 256
-    depth = min(power_of_two(columns, 32), 512 if slots > 4 else 1024)
-    return Tiling(2 if slots <= 12 else 1, depth, warps=max(1, depth // per_warp))
+    depth = min(power_of_two(columns, 32), 512 if slots > 4 else 2048)
+    return Tiling(4 if slots <= 4 else 2 if slots <= 12 else 1, depth, warps=max(1, depth // per_warp))
 
 
 def tile_tokens(pairs: int, experts: int) -> int:
@@ -48,9 +50,9 @@ def grouped_tiling(
     if not is_tuned:
         return Tiling(64, max(depth, 64) if weight_format == "mxfp4" else depth, stages=3)
     if weight_format == "mxfp4":
-        if tokens >= 128:
-            return Tiling(256, 64, warps=8, stages=4)
-        return Tiling(256, 128, warps=8, stages=3) if tokens >= 64 else Tiling(128, 256, warps=8, stages=3)
+        if tokens >= 64:
+            return Tiling(256, 128, warps=8, stages=3, prefetch=columns // 32)
+        return Tiling(128, 256, warps=8, stages=3)
     if tokens >= 128:
         return Tiling(256, depth, warps=8, stages=4)
     if tokens == 32 and weight_format == "dense":

@@ -1,5 +1,7 @@
 """Products through PyTorch: the CPU path, and cuBLAS for many tokens."""
 
+import functools
+import math
 from typing import Any
 
 import torch
@@ -10,6 +12,9 @@ from ..backend import needs_gradient
 from ..dtypes import product_dtype
 from ..operands import Weight
 from ..unpack.op import unpack
+
+FEW_ROWS = 32
+MIN_SHARED_WEIGHTS = 1 << 17  # A smaller product is over before threads could start.
 
 
 class PackedLinear(torch.autograd.Function):
@@ -25,12 +30,33 @@ class PackedLinear(torch.autograd.Function):
         return gradient @ unpack(ctx.weight, gradient), None
 
 
+@functools.cache
+def _has_slow_mkl() -> bool:
+    return torch.backends.mkl.is_available() and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+
+
+def _dense_linear(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    """On AMD CPUs, MKL multiplies a few float32 rows up to three times as fast by a batch of strips as by a matrix."""
+    if torch.compiler.is_compiling() or not (x.is_cpu and x.dtype == matrix.dtype == torch.float32 and _has_slow_mkl()):
+        return F.linear(x, matrix, bias)
+    (rows, columns), strips = matrix.shape, math.gcd(len(matrix), 64)
+    is_suited = (
+        strips >= torch.get_num_threads() > 1 and matrix.numel() >= MIN_SHARED_WEIGHTS and matrix.is_contiguous()
+    )
+    is_inference = not (torch.is_autocast_enabled("cpu") or needs_gradient(x, matrix, bias))
+    if not (is_suited and is_inference and x.shape[-1] == columns and 0 < x.numel() <= FEW_ROWS * columns):
+        return F.linear(x, matrix, bias)
+    product = torch.bmm(matrix.view(strips, -1, columns), x.reshape(-1, columns).T.expand(strips, -1, -1))
+    product = product.view(rows, -1).T.contiguous().view(*x.shape[:-1], rows)
+    return product if bias is None else product.add_(bias)
+
+
 def linear_reference(x: Tensor, weight: Weight, in_float32: bool = False) -> Tensor:
     if in_float32:
         with torch.autocast(x.device.type, enabled=False):
             return F.linear(x.float(), weight.data.float(), None if weight.bias is None else weight.bias.float())
     if weight.scales is None:
-        return F.linear(x, weight.data, weight.bias)
+        return _dense_linear(x, weight.data, weight.bias)
     x = x.to(product_dtype(x))
     if not needs_gradient(x):
         return F.linear(x, unpack(weight, x), weight.bias)

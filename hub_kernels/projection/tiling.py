@@ -15,11 +15,11 @@ def vector_tiling(rows: int, columns: int, weight_bytes: int, hardware: Hardware
         return Tiling(1, min(whole, 8192), warps=8)  # Too few programs to hide latency, so each loads all at once.
     depth = min(whole, 2048 // weight_bytes)
     if rows > 4096:
-        return Tiling(4, whole if whole == columns <= 4096 else depth)
+        return Tiling(max(8 // weight_bytes, 4), whole if whole == columns <= 4096 else depth)
     if whole == columns <= 4096 and rows * columns * weight_bytes <= RESIDENT_BYTES:
-        block = min(power_of_two(ceil_div(rows, 4 * hardware.processors)), 16384 // whole)
-        return Tiling(max(block, 4 // weight_bytes), whole)
-    return Tiling(1, min(whole, 1024 if weight_bytes > 1 else 4096), prefetch=8192)
+        block = 4 if rows > 8 * hardware.processors else 2
+        return Tiling(max(1, 2 * block // weight_bytes), whole)
+    return Tiling(1 if weight_bytes > 1 else 4, depth, prefetch=8192)
 
 
 def tile_tiling(
@@ -34,6 +34,8 @@ def tile_tiling(
         block //= 2
     resident = ceil_div(splits * ceil_div(rows, block), processors)
     resident = resident if resident <= 6 else 2  # With many waves the last one matters little.
+    if is_fp8:
+        return Tiling(block, min(power_of_two(columns, 16), 128), 4 if block > 16 else 2, 3, 0, splits)
     stage_columns = (hardware.shared_bytes // resident - 1024) // ((block + tokens) * value_bytes)
     depth = min(power_of_two(columns, 16), 512 // value_bytes, power_of_two(max(stage_columns // 3 + 1, 64)) // 2)
     stages = max(2, min(4, stage_columns // depth))

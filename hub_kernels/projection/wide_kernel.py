@@ -10,8 +10,8 @@ from ..norm.kernel import as_rows
 from ..operands import Activation, Weight
 
 TILE, DEPTH = 128, 64
-BAND = 16  # tiles of tokens that run side by side, and so share the weights in L2
-MIN_WAVES = 6  # cuBLAS fits its tiles to the GPU, which pays while a last, partly filled wave matters.
+BAND = 8  # tiles of tokens that run side by side, and so share the weights in L2
+MIN_WAVES = 5  # cuBLAS fits its tiles to the GPU, which pays while a last, partly filled wave matters.
 STAGES = 4
 
 
@@ -20,7 +20,6 @@ def _project_wide(
     x: tl.tensor_descriptor,
     gate: tl.tensor_descriptor,
     up: tl.tensor_descriptor,
-    residual: tl.tensor,
     out: tl.tensor,
     token_count: int,
     WIDTH: tl.constexpr,
@@ -40,15 +39,10 @@ def _project_wide(
     for start in range(0, K, x.block_shape[1]):
         tile = x.load([token, start])
         gates = dot(tile, gate.load([row, start]).T, gates)
-        if up is not None:
-            ups = dot(tile, up.load([row, start]).T, ups)
+        ups = dot(tile, up.load([row, start]).T, ups)
     tokens, columns = (token + tl.arange(0, BM))[:, None], (row + tl.arange(0, BN))[None, :]
     places, inside = tokens.to(tl.int64) * WIDTH + columns, (tokens < token_count) & (columns < WIDTH)
-    if up is not None:
-        result = gated(gates, ups, tl.constexpr(ACTIVATION[0]), ACTIVATION[1], ACTIVATION[2])
-    else:
-        result = gates + tl.load(residual + places, inside)
-    tl.store(out + places, result, inside)
+    tl.store(out + places, gated(gates, ups, tl.constexpr(ACTIVATION[0]), ACTIVATION[1], ACTIVATION[2]), inside)
 
 
 def _programs(x: Tensor, gate: Weight) -> int:
@@ -65,7 +59,7 @@ def project_wide_triton(x: Tensor, gate: Weight, up: Weight, activation: Activat
     out, rows = torch.empty(*x.shape[:-1], gate.rows, dtype=x.dtype, device=x.device), as_rows(x)
     launch(
         _project_wide, (_programs(x, gate),), x.device,
-        *(describe(matrix, TILE, DEPTH) for matrix in (rows, gate.data, up.data)), None, out, len(rows),
+        *(describe(matrix, TILE, DEPTH) for matrix in (rows, gate.data, up.data)), out, len(rows),
         gate.rows, gate.columns, tuple(activation), BAND, num_warps=8, num_stages=STAGES,
     )  # fmt: skip
     return out

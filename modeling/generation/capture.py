@@ -182,8 +182,10 @@ class GraphStore:
 
     def recorder_for(self, model: nn.Module) -> GraphRecorder | None:
         """The recorder for the current stream, or None if this call cannot use graphs."""
-        weight = next(model.parameters())
-        if device_obstacle(weight, self.trains) or is_recording_choices() or torch.cuda.is_current_stream_capturing():
+        weight = next(model.parameters(), None)  # A replica under `DataParallel` has none.
+        if weight is None or device_obstacle(weight, self.trains):
+            return None
+        if is_recording_choices() or torch.cuda.is_current_stream_capturing():
             return None
         current, stream = fingerprint(model), torch.cuda.current_stream(weight.device).cuda_stream
         with self.lock:

@@ -68,7 +68,7 @@ class PrefillGraphs(GraphStore):
             layout = prompt.tokens.describe(tokens, x.device)
             prompt.tokens.load(layout)
             prompt.x.copy_(layout.fill_up(x))
-            if kept is not None:
+            if kept is not None and prompt.kept is not None:
                 prompt.kept[: len(kept)] = kept
             prompt.run(blocks, recorder)
             shape, real = x.shape[:2] if kept is None else (len(kept), 1), int(sequences.counts.sum())

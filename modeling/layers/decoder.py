@@ -204,7 +204,9 @@ class Decoder(FleetPreTrainedModel):
     def _ends_unobserved(self) -> bool:
         """Whether nothing but the head reads what the last block's MLP gives."""
         last = self.layers[self.depth - 1]
-        return isinstance(last, Block) and not any(map(runs_other_code, (self, self.norm, *last.modules())))
+        if self.norm is None or not isinstance(last, Block):
+            return False
+        return not (runs_other_code(self) or runs_other_code(self.norm) or any(map(runs_other_code, last.modules())))
 
     def _run_blocks(
         self, x: Tensor, tokens: Tokens, depth: int, selected: set[int], kept: Tensor | None = None

@@ -3,6 +3,7 @@
 All of this is worked out on the host, once per forward. Layers ask for index tensors, which are remembered.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -51,9 +52,12 @@ class Sequences:
         keep = slice(None) if computed is None else computed.ravel()
         self.owner, self.rank, self.real, self.positions = owner[keep], rank[keep], real[keep], positions[keep]
         self.has_padding = not self.real.all()
-        is_even = not self.past.any() and (self.counts == self.counts[0]).all()
-        self.common_length = int(self.counts[0]) if is_even else None  # if all are new, and equally long
         self._remembered: dict[tuple, Any] = {}
+
+    @functools.cached_property
+    def common_length(self) -> int | None:
+        """The sequences' length, if all are new and equally long."""
+        return None if self.past.any() or (self.counts != self.counts[0]).any() else int(self.counts[0])
 
     def _remember(self, key: tuple, compute: Callable[[], Any]) -> Any:
         if key not in self._remembered:

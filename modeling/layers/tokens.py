@@ -144,11 +144,7 @@ class Tokens:
         if ledger is None or not ledger.is_managed:
             new = columns if self.sequences is None else self.sequences.counts
             longest = int(np.max(new if past is None else past + new))
-            if longest > limit:
-                raise ValueError(
-                    f"A sequence of {longest:,} tokens is past the model's context limit of {limit:,}. To run it all "
-                    "the same, pass a larger `max_position_embeddings` to `from_pretrained`."
-                )
+            check_length(longest, limit)
             if ledger is not None:
                 ledger.reserve(max(longest, 1))
                 ledger.is_writing = True
@@ -186,6 +182,14 @@ class Tokens:
         if following is not None and self.sequences.past.any():
             positions = positions + following[upload(self.sequences.owner, device)]
         return positions[:, None]
+
+
+def check_length(tokens: int, limit: int) -> None:
+    if tokens > limit:
+        raise ValueError(
+            f"A sequence of {tokens:,} tokens is past the model's context limit of {limit:,}. To run it all the same, "
+            "pass a larger `max_position_embeddings` to `from_pretrained`."
+        )
 
 
 @torch.compiler.disable

@@ -11,7 +11,7 @@ from transformers import Cache, ContinuousBatchingConfig, ContinuousBatchingMana
 
 from ...hub_kernels.operands import Rotation
 from ..layers.sequences import Sequences
-from ..layers.tokens import Tokens
+from ..layers.tokens import Tokens, check_length
 
 
 def is_paged(cache: Any) -> bool:
@@ -88,11 +88,7 @@ def batching_config(model: Any, requested: ContinuousBatchingConfig | None) -> C
 def room_after(prompt: list[int], config: Any) -> int:
     """The most tokens that may follow the prompt. Raises if it cannot be run."""
     limit = config.max_position_embeddings
-    if len(prompt) > limit:
-        raise ValueError(
-            f"A prompt of {len(prompt):,} tokens is past the model's context limit of {limit:,}. To run it all the "
-            "same, pass a larger `max_position_embeddings` to `from_pretrained`."
-        )
+    check_length(len(prompt), limit)
     if len(prompt) == 0 or min(prompt) < 0 or max(prompt) >= config.vocab_size:
         raise ValueError(f"A prompt must hold at least one id, and only ids from 0 to {config.vocab_size - 1}.")
     return max(limit - len(prompt), 1)

@@ -175,7 +175,7 @@ class BlockGraphs(GraphStore):
         if not all(block in self.slots for block in blocks):
             self.slots = {block: _trainable_slots(block) for block in blocks}
         slots = self.slots
-        weights = {block: [module._parameters[name] for module, name in slots[block]] for block in blocks}
+        weights = {block: [getattr(*slot) for slot in slots[block]] for block in blocks}
         if max(sum(weight.nbytes for weight in own) for own in weights.values()) > MAX_GRADIENT_BYTES:
             return None
 

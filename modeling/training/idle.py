@@ -26,7 +26,8 @@ class ZeroGradients(torch.autograd.Function):
         return None, *map(torch.zeros_like, ctx.parameters)
 
 
-def _idle_modules(root: nn.Module, stack: Any, is_text_only: bool, trains_draft_head: bool) -> list[nn.Module]:
+def idle_modules(root: nn.Module, stack: Any, is_text_only: bool, trains_draft_head: bool) -> list[nn.Module]:
+    """The parts of `root` that a step does not run: a draft head without a loss, and on text the vision parts."""
     path = next((name for name, module in root.named_modules() if module is stack), None)
     if path is None:
         return []
@@ -54,6 +55,6 @@ def with_idle_gradients(hidden: Tensor, stack: Any, is_text_only: bool, trains_d
     wrapper = DistributedDataParallel._get_active_ddp_module()
     if wrapper is None or wrapper.find_unused_parameters:
         return hidden
-    modules = _idle_modules(wrapper.module, stack, is_text_only, trains_draft_head)
+    modules = idle_modules(wrapper.module, stack, is_text_only, trains_draft_head)
     parameters = [parameter for module in modules for parameter in module.parameters() if parameter.requires_grad]
     return hidden + ZeroGradients.apply(hidden.detach(), *parameters) if parameters else hidden

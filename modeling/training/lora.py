@@ -10,6 +10,7 @@ from transformers.utils import is_peft_available
 from ..layers.experts import StackedExperts
 from ..layers.fp8 import Fp8Linear
 from .expert_lora import ExpertLora, check_expert_options
+from .idle import idle_modules
 from .peft_checks import Fp8Lora
 
 # The guard tells Transformers' remote-code loader that PEFT is optional.
@@ -30,12 +31,7 @@ def default_expert_rank(stacks: list[StackedExperts], rank: int) -> int:
 
 
 def _idle_paths(model: Any, includes_vision: bool) -> list[str]:
-    """The parts that a step does not run: a draft head without a loss, and on text the vision parts."""
-    stack = model.text_stack
-    trains_draft_head = getattr(model, "draft_loss_weight", 0) > 0
-    idle = [] if trains_draft_head else [*stack.layers[stack.depth :], getattr(model, "mtp", None)]
-    if includes_vision and stack is not model.model:
-        idle += [child for child in model.model.children() if child is not stack]
+    idle = idle_modules(model, model.text_stack, includes_vision, getattr(model, "draft_loss_weight", 0) > 0)
     return [name for name, module in model.named_modules() if any(module is part for part in idle)]
 
 

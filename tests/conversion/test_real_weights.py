@@ -58,8 +58,10 @@ def test_decoding_through_the_kernels(converted, stock, kernel_device, monkeypat
     """The prompt goes through the plain path, which spares the interpreter all but the decode steps."""
     if kernel_device.type == "cpu":
         # The interpreter pays per tile, and would take minutes a token with the usual ones.
-        kernel, products = (import_module(f"fleetlm.hub_kernels.{name}") for name in ("projection.kernel", "products"))
-        monkeypatch.setattr(kernel, "vector_tiling", lambda *_: products.Tiling(512, 1024))
+        names = ("projection.kernel", "projection.plan", "products")
+        kernel, plan, products = (import_module(f"fleetlm.hub_kernels.{name}") for name in names)
+        monkeypatch.setattr(plan, "vector_tiling", lambda *_: products.Tiling(512, 1024))
+        monkeypatch.setattr(kernel, "plan_projection", plan.plan_projection.__wrapped__)
     ids, logits, greedy = (tensor.to(kernel_device) for tensor in stock[:3])
     model = transformers.AutoModelForCausalLM.from_pretrained(converted("minicpm"), dtype=torch.float32).to(
         kernel_device

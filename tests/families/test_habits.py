@@ -130,3 +130,14 @@ def test_longrope_takes_a_stated_attention_factor():
     factors = {"short_factor": [1] * 4, "long_factor": [1] * 4, "original_max_position_embeddings": 32}
     stated = tiny_model("minicpm", rope_scaling={"rope_type": "longrope", "attention_factor": 1.0} | factors)
     assert_close(stated(IDS).logits, tiny_model("minicpm")(IDS).logits)
+
+
+@pytest.mark.parametrize("path", ["model", "model.norm", "model.layers.{last}", "model.layers.{last}.mlp.down_proj"])
+def test_hooks_see_every_token_when_only_the_last_logits_are_kept(path, no_grad):
+    model, seen = tiny_model("minicpm"), []
+    expected = model(IDS).logits[:, -1:]
+    assert_close(model(IDS, logits_to_keep=1).logits, expected, 1e-5)
+    module = model.get_submodule(path.format(last=len(model.model.layers) - 1))
+    module.register_forward_hook(lambda _, __, out: seen.append(out if torch.is_tensor(out) else out[0]))
+    assert_close(model(IDS, logits_to_keep=1).logits, expected, 1e-5)
+    assert seen[0].shape[:2] == IDS.shape

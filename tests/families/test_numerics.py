@@ -5,6 +5,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from fleetlm.hub_kernels.operands import Weight
+from fleetlm.hub_kernels.projection import reference as projection
 from tests.cases import assert_close, random_ids
 from tests.families.oracles import left_padding
 from tests.tiny import WITH_EXPERTS, tiny_model
@@ -95,3 +97,13 @@ def test_more_experts_do_not_multiply_operator_calls(name, columns):
             model(random_ids(1, columns))
         calls.append(operators.calls)
     assert calls[1] <= 1.1 * calls[0]
+
+
+@pytest.mark.parametrize("shape", [(520,), (2, 3, 520)])
+def test_a_product_by_strips_equals_the_whole_one(shape, monkeypatch, no_grad):
+    monkeypatch.setattr(projection, "_has_slow_mkl", lambda: True)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    x, matrix, bias = torch.randn(shape), torch.randn(300, 520), torch.randn(300)
+    expected = torch.nn.functional.linear(x.double(), matrix.double(), bias.double())
+    monkeypatch.delattr(torch.nn.functional, "linear")
+    assert_close(projection.linear_reference(x, Weight(matrix, bias)), expected.float(), 1e-3)

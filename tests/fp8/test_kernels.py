@@ -57,7 +57,7 @@ def test_older_gpus_are_told_why(kernel_device, monkeypatch):
 
 
 def test_nothing_in_the_modules_rules_out_a_graph(folders, monkeypatch):
-    monkeypatch.setattr(capture, "device_obstacle", lambda weight: None)
+    monkeypatch.setattr(capture, "device_obstacle", lambda *_: None)
     model = load(folders("mobius-mtp")[0])
     before = capture.fingerprint(model)
     assert capture.capture_obstacle(model) is None

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from peft import get_peft_model
 
 from benchmarks.models import build_ours, random_prompt
 from fleetlm.hub_kernels.experts.op import routed_experts
 from fleetlm.hub_kernels.operands import Activation, ExpertWeights, Weight
+from fleetlm.modeling.training.block_graphs import BlockGraphs
 
 CUTS = {
     "minicpm4-0.5b": {"num_hidden_layers": 24},
@@ -19,20 +21,21 @@ CUTS = {
     "openpangu-r-72b": {"mlp_only_layers": [0], "num_experts": 40},
     "openpangu-ultra": {"num_dense_layers": 1, "num_routed_experts": 32, "moe_intermediate_size": 512},
 }
-PROMPT, STEPS = 300, 24
+PROMPT, STEPS, DRAFTED = 300, 24, 5
 
 
 def logits_by_phase(model, ids):
-    """The prompt's logits, and those of single steps after it."""
+    """The prompt's logits, those of single steps after it, and those of a step that checks drafts."""
     prefill = model(ids[:, :PROMPT])
     steps = [model(ids[:, [index]], cache=prefill.cache).logits for index in range(PROMPT, PROMPT + STEPS)]
-    return {"prefill": prefill.logits.float(), "decode": torch.cat(steps, dim=1).float()}
+    checked = model(ids[:, -DRAFTED:], cache=prefill.cache).logits
+    return {"prefill": prefill.logits.float(), "decode": torch.cat(steps, dim=1).float(), "drafts": checked.float()}
 
 
 @pytest.mark.parametrize("preset", CUTS)
 def test_error_is_within_one_and_a_half_times_the_plain_paths(preset, monkeypatch, no_grad):
     model = build_ours(preset, **{"num_hidden_layers": 2, "vocab_size": 8192} | CUTS[preset])
-    batches = [random_prompt(model, rows, PROMPT + STEPS) for rows in (1, 5)]
+    batches = [random_prompt(model, rows, PROMPT + STEPS + DRAFTED) for rows in (1, 5)]
     monkeypatch.setenv("FLEETLM_KERNELS", "triton")
     fast = [logits_by_phase(model, ids) for ids in batches]
     monkeypatch.setenv("FLEETLM_KERNELS", "torch")
@@ -47,6 +50,29 @@ def test_error_is_within_one_and_a_half_times_the_plain_paths(preset, monkeypatc
             )
             print(f"{preset} batch {len(ids)} {phase}: {ours:.4f} against {theirs:.4f} = {ours / theirs:.2f}")
             assert ours <= 1.5 * theirs
+
+
+@pytest.mark.parametrize("preset", ["minicpm4-8b", "gpt-oss-20b"])
+def test_training_graphs_give_the_gradients_of_the_blocks(preset, monkeypatch):
+    base = build_ours(preset, num_hidden_layers=2, vocab_size=8192)
+    model = get_peft_model(base, base.lora_config(r=16, init_lora_weights=False, lora_dropout=0.1)).train()
+
+    def gradients(seed):
+        ids = random_prompt(model, 2, 320, seed)
+        torch.manual_seed(seed)
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(ids, labels=ids).loss
+        return torch.cat(
+            [g.flatten() for g in torch.autograd.grad(loss, [w for w in model.parameters() if w.requires_grad])]
+        )
+
+    replayed = [gradients(seed) for seed in range(3)]
+    (passes,) = base.text_stack.block_graphs.entries.values()
+    assert all(graph.graph for graph in passes.graphs.values())
+    monkeypatch.setattr(BlockGraphs, "prepare", lambda *_: None)
+    for seed, found in enumerate(replayed):
+        expected = gradients(seed)
+        assert (found - expected).norm() <= 1e-2 * expected.norm()
 
 
 @pytest.mark.parametrize("tokens", [1, 400])

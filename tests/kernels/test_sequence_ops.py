@@ -66,12 +66,14 @@ def test_attention_step(check, randn, kernel_device, lengths, tokens, window, si
     check(attention_step, step)
 
 
-@pytest.mark.parametrize(("tokens", "slots"), [(1, 1), (3, 1), (3, 4)])
-def test_delta_step(check, randn, kernel_device, tokens, slots):
-    rows, key_heads, heads, key_size, value_size = 2, 2, 4, 12, 20
+@pytest.mark.parametrize(
+    ("tokens", "slots", "value_size", "taps"), [(1, 1, 70, 4), (3, 1, 20, 4), (3, 4, 70, 4), (2, 2, 20, 1)]
+)
+def test_delta_step(check, randn, kernel_device, tokens, slots, value_size, taps):
+    rows, key_heads, heads, key_size = 2, 2, 4, 12
     channels = 2 * key_heads * key_size + heads * value_size
     inputs = DeltaInputs(*(randn(rows * tokens, width) for width in (channels, heads * value_size, heads, heads)))
-    weights = DeltaWeights(randn(channels, 4), randn(heads) - 2, randn(heads), randn(value_size), 1e-6, key_heads)
+    weights = DeltaWeights(randn(channels, taps), randn(heads) - 2, randn(heads), randn(value_size), 1e-6, key_heads)
     lengths = torch.tensor([1, 30], dtype=torch.int32, device=kernel_device)
     states = randn(rows, slots, heads, key_size, value_size).float()
     check(delta_step, inputs, weights, lengths, randn(rows, 8, channels), states)

@@ -111,3 +111,21 @@ def test_selective_checkpoints_and_evaluation_leave_no_graphs(graphs):
     model.train().activation_checkpointing_enable({"use_reentrant": False, "context_fn": noop_context_fn})
     loss_and_gradients(model, batches())
     assert not captured_graphs(model)
+
+
+def test_data_parallel_wrapper_gets_every_gradient(graphs, tmp_path):
+    model = adapted("gpt-oss-mxfp4")
+    batch = next(batches())
+    graphs(False)
+    expected = loss_and_gradients(model, [batch])
+    graphs(True)
+    backend = "nccl" if DEVICE == "cuda" else "gloo"
+    torch.distributed.init_process_group(backend, f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        wrapper = torch.nn.parallel.DistributedDataParallel(model)
+        for _ in range(3):
+            found = loss_and_gradients(wrapper, [batch])
+            assert_all_close({name.removeprefix("module."): value for name, value in found.items()}, expected)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert captured_graphs(model)
