@@ -7,6 +7,7 @@ import importlib.util
 import os
 import shutil
 from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,20 @@ BACKENDS = ("auto", "torch", "triton")
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 _choices: contextvars.ContextVar[dict[str, str] | None] = contextvars.ContextVar("choices", default=None)
+
+
+class Rehearsal(NamedTuple):
+    """While one is set, meta tensors stand for tensors on `device`, and kernels are compiled instead of run."""
+
+    device: torch.device
+    kernels: list[Any]
+
+
+rehearsal: contextvars.ContextVar[Rehearsal | None] = contextvars.ContextVar("rehearsal", default=None)
+
+
+def meant_device(device: torch.device) -> torch.device:
+    return current.device if (current := rehearsal.get()) else device
 
 
 def requested_backend() -> str:
@@ -54,7 +69,7 @@ def triton_obstacle(x: Tensor) -> str | None:
         return f"the kernels do not take {x.dtype}"
     if is_interpreted() and x.dtype == torch.bfloat16:
         return "Triton's interpreter computes bfloat16 wrongly"
-    return _device_obstacle(x.device, backend == "triton" and is_interpreted())
+    return _device_obstacle(meant_device(x.device), backend == "triton" and is_interpreted())
 
 
 def tensors_in(operands: Iterable[object]) -> Iterator[Tensor]:

@@ -2,7 +2,14 @@ import torch
 from torch import Tensor
 
 
+def is_autocast(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
+def without_autocast(x: Tensor) -> torch.autocast:
+    return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)
+
+
 def product_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which `F.linear` would multiply `x` here and now."""
-    is_cast = torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64
-    return torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
+    return torch.get_autocast_dtype(x.device.type) if is_autocast(x) and x.dtype != torch.float64 else x.dtype

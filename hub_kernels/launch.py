@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from transformers.utils.import_utils import is_triton_available
 
-from .backend import is_interpreted
+from .backend import is_interpreted, meant_device, rehearsal
 
 # The guard tells Transformers' remote-code loader that Triton is optional.
 if is_triton_available():
     import triton
     import triton.language as tl
     from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+    from triton.runtime.cache import get_cache_manager as get_cache_manager
     from triton.tools.tensor_descriptor import TensorDescriptor as TensorDescriptor
 
 INTERPRETED = is_interpreted()  # Triton, too, decides this once.
@@ -48,7 +49,7 @@ def _describe(device: torch.device, interpreted: bool) -> Hardware:
 
 
 def hardware(device: torch.device) -> Hardware:
-    return _describe(device, INTERPRETED)
+    return _describe(meant_device(device), INTERPRETED)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
@@ -56,6 +57,9 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
     if 0 in grid:
         return
     overlap = hardware(device).is_hopper
+    if current := rehearsal.get():
+        current.kernels.append(kernel.warmup(*args, grid=grid, PDL=overlap, launch_pdl=overlap, **options))
+        return
     if device.type != "cuda" or device.index == torch.cuda.current_device():
         kernel[grid](*args, PDL=overlap, launch_pdl=overlap, **options)
         return

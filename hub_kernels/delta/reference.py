@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..dtypes import without_autocast
 from ..operands import DeltaWeights
 from .inputs import DeltaInputs
 
@@ -65,7 +66,7 @@ def _scan(inputs: DeltaInputs, weights: DeltaWeights, history: Tensor, state: Te
 def delta_scan_reference(
     inputs: DeltaInputs, weights: DeltaWeights, counts: list[int], history: Tensor, state: Tensor
 ) -> tuple[Tensor, Tensor]:
-    with torch.autocast(state.device.type, enabled=False):
+    with without_autocast(state):
         if min(counts) == max(counts) > 0:
             return _scan(DeltaInputs(*(x.unflatten(0, (len(counts), -1)) for x in inputs)), weights, history, state)
         outputs, states = [inputs.z[:0]], list(state.split(1))
@@ -85,7 +86,7 @@ def delta_step_reference(
     recent = history[rows[:, None], earlier % history.shape[1]].masked_fill((earlier < 0)[..., None], 0)
     state = states[rows, lengths % states.shape[1]]
     outputs = []
-    with torch.autocast(state.device.type, enabled=False):
+    with without_autocast(state):
         by_token = zip(*(x.split(1, dim=2) for x in _operands(inputs, weights, recent)), strict=True)
         for token, (q, k, v, log_decay, strength) in enumerate(by_token):
             state = state * log_decay.exp()

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from ..backend import needs_gradient, use_triton
-from ..dtypes import product_dtype
+from ..dtypes import is_autocast, product_dtype
 from ..norm.op import rms_norm
 from ..operands import Activation, ExpertWeights, Norm, SharedExpert
 from ..projection.op import project_gated, project_onto
@@ -11,9 +11,9 @@ from ..unpack.op import format_obstacle
 from .reference import routed_experts_reference
 
 
-def _obstacle(x: Tensor, experts: ExpertWeights, is_autocast: bool) -> str | None:
+def _obstacle(x: Tensor, experts: ExpertWeights) -> str | None:
     for weight in (experts.gate_up, experts.down):
-        if weight.scales is None and weight.data.dtype != x.dtype and not is_autocast:
+        if weight.scales is None and weight.data.dtype != x.dtype and not is_autocast(x):
             return "the experts and their input differ in dtype"
         if weight.data.device != x.device:
             return "the experts and their input are on different devices"
@@ -62,9 +62,8 @@ def routed_experts(
 
     `x` and `residual` are [N, D]; `ids` and `weights` are [N, K]. The kernels never wait for the host.
     """
-    is_autocast = torch.is_autocast_enabled(x.device.type)
-    has_kernel = use_triton("experts", x, declined=_obstacle(x, experts, is_autocast), backward=True)
-    is_inference = not (is_autocast or needs_gradient(x, weights, experts, shared, norm, residual))
+    has_kernel = use_triton("experts", x, declined=_obstacle(x, experts), backward=True)
+    is_inference = not (is_autocast(x) or needs_gradient(x, weights, experts, shared, norm, residual))
     if has_kernel and is_inference and not experts.adapters:
         return _fused_experts(x, ids, weights, experts, shared, norm, residual, scale)
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..backend import needs_gradient, use_triton
-from ..dtypes import product_dtype
+from ..dtypes import product_dtype, without_autocast
 from .reference import cross_entropy_reference
 
 KERNEL_ROWS = 1024  # Enough for cuBLAS to reach its peak; 0.5 GB of logits with the largest vocabulary.
@@ -70,6 +70,6 @@ def head_loss(x: Tensor, weight: Tensor, targets: Tensor, scale: float = 1.0) ->
     Every target must be in the vocabulary. N may be 0. Only a chunk of the logits exists at a time.
     """
     x = x.to(product_dtype(x))
-    with torch.autocast(x.device.type, enabled=False):
+    with without_autocast(x):
         wanted = needs_gradient(x), needs_gradient(weight)
         return HeadLoss.apply(x.contiguous(), weight, targets.contiguous(), scale, wanted)

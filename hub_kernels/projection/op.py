@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..activation.op import activate
 from ..backend import needs_gradient, triton_obstacle, use_triton
+from ..dtypes import is_autocast
 from ..norm.op import rms_norm
 from ..operands import Activation, Norm, Weight
 from ..unpack.op import format_obstacle, unpack
@@ -14,7 +15,7 @@ MAX_ROWS = 64  # With more tokens a product is no longer bound by bytes, and cuB
 
 
 def _is_inference(x: Tensor, *operands: object) -> bool:
-    return not (torch.is_autocast_enabled(x.device.type) or needs_gradient(x, *operands))
+    return not (is_autocast(x) or needs_gradient(x, *operands))
 
 
 def _use_kernel(x: Tensor, weights: Sequence[Weight], *operands: object) -> bool:
@@ -65,7 +66,7 @@ def project_onto(residual: Tensor | None, x: Tensor, weight: Weight, scale: floa
 
         dtype = x.dtype if residual is None else residual.dtype
         return project_triton(x, (weight,), None, dtype=dtype, residual=residual, scale=scale)
-    is_bare = weight.bias is None and not torch.is_autocast_enabled(x.device.type)
+    is_bare = weight.bias is None and not is_autocast(x)
     # Autograd would keep an unpacked matrix until the backward pass.
     if x.is_cuda and is_bare and residual is not None and (weight.scales is None or not needs_gradient(x)):
         summed = torch.addmm(residual.flatten(0, -2), x.flatten(0, -2), unpack(weight, x).T, alpha=scale)

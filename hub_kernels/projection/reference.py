@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..backend import needs_gradient
-from ..dtypes import product_dtype
+from ..dtypes import is_autocast, product_dtype, without_autocast
 from ..operands import Weight
 from ..unpack.op import unpack
 
@@ -43,7 +43,7 @@ def _dense_linear(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     is_suited = (
         strips >= torch.get_num_threads() > 1 and matrix.numel() >= MIN_SHARED_WEIGHTS and matrix.is_contiguous()
     )
-    is_inference = not (torch.is_autocast_enabled("cpu") or needs_gradient(x, matrix, bias))
+    is_inference = not (is_autocast(x) or needs_gradient(x, matrix, bias))
     if not (is_suited and is_inference and x.shape[-1] == columns and 0 < x.numel() <= FEW_ROWS * columns):
         return F.linear(x, matrix, bias)
     product = torch.bmm(matrix.view(strips, -1, columns), x.reshape(-1, columns).T.expand(strips, -1, -1))
@@ -53,7 +53,7 @@ def _dense_linear(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
 
 def linear_reference(x: Tensor, weight: Weight, in_float32: bool = False) -> Tensor:
     if in_float32:
-        with torch.autocast(x.device.type, enabled=False):
+        with without_autocast(x):
             return F.linear(x.float(), weight.data.float(), None if weight.bias is None else weight.bias.float())
     if weight.scales is None:
         return _dense_linear(x, weight.data, weight.bias)

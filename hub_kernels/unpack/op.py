@@ -3,7 +3,7 @@ import functools
 import torch
 from torch import Tensor
 
-from ..backend import use_triton
+from ..backend import meant_device, use_triton
 from ..dequantize import dequantize
 from ..operands import Weight
 
@@ -19,7 +19,9 @@ def format_obstacle(weight: Weight) -> str | None:
         return None
     if weight.block[1] not in (16, 32, 64, 128):
         return "FP8 blocks must be 16, 32, 64 or 128 columns wide"
-    return None if _converts_fp8(weight.data.device) else "FP8 kernels need compute capability 8.9 or later"
+    return (
+        None if _converts_fp8(meant_device(weight.data.device)) else "FP8 kernels need compute capability 8.9 or later"
+    )
 
 
 def unpack(weight: Weight, x: Tensor) -> Tensor:

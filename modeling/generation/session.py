@@ -11,6 +11,7 @@ from ...hub_kernels.backend import recorded_choices
 from ...hub_kernels.sampling.state import OUTBOX_SLOTS, DecodeState
 from ..layers.ledger import MAX_STEP_TOKENS, Ledger
 from .capture import GraphRecorder, GraphStore, waits_for_host
+from .rehearsal import rehearse
 
 MAX_IDLE_SESSIONS = 8
 MAX_GRAPHS = 16  # per session: one for each combination of sampling stages and draft width
@@ -101,11 +102,18 @@ class Session:
 class SessionPool(GraphStore):
     """A model's idle sessions. A running request holds its session alone, so threads share nothing."""
 
+    def clear(self) -> None:
+        super().clear()
+        self.is_rehearsed = False
+
     def take(self, model: Any, rows: int, kind: Hashable) -> Session:
         """Sessions serve requests of the same `rows` and `kind`."""
         recorder = self.recorder_for(model)
         key = (recorder, rows, kind, torch.is_inference_mode_enabled())
         with self.lock:
+            if recorder is not None and not self.is_rehearsed:
+                rehearse(model.text_stack, rows, recorder.device)
+                self.is_rehearsed = True
             return self.entries.pop(key, None) or Session(key, model.text_stack.prepare_cache(), rows, recorder)
 
     def will_keep(self, session: Session) -> bool:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 
-from ...hub_kernels.dtypes import product_dtype
+from ...hub_kernels.dtypes import product_dtype, without_autocast
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class PendingLogits:
         return replace(self, device=torch.device(device))
 
     def compute(self) -> Tensor:
-        with torch.enable_grad(), torch.autocast(self.hidden.device.type, enabled=False):
+        with torch.enable_grad(), without_autocast(self.hidden):
             logits = F.linear(self.hidden.to(self.weight.dtype), self.weight)
             return (logits if self.scale == 1 else logits * self.scale).to(self.device, self.dtype)
 

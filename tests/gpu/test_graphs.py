@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import triton
 from peft import LoraConfig, get_peft_model
 from transformers import GenerationMixin
 
+from benchmarks.models import build_ours
 from fleetlm.modeling.generation.capture import GraphRecorder
 from tests.cases import ARCHITECTURES, load_expected, load_model, random_ids
 
@@ -41,6 +43,18 @@ def test_one_graph_serves_all_lengths(case, captures):
     for columns in (20, 11, 15):
         generate(model, columns)
     assert len(captures) == 1
+
+
+@pytest.mark.parametrize("preset", ["minicpm4-0.5b", "gpt-oss-20b"])
+def test_after_the_first_call_no_prompt_length_compiles(preset, monkeypatch):
+    model, compiled = build_ours(preset, num_hidden_layers=3, vocab_size=8192), []
+    generate(model, 300)
+    monkeypatch.setattr(
+        triton.knobs.compilation, "listener", lambda src, cache_hit, **_: cache_hit or compiled.append(src.name)
+    )
+    for columns in (1, 2, 11, 64, 65, 150, 1000, 4096, 9000):
+        generate(model, columns)
+    assert compiled == []
 
 
 def test_decoding_after_an_image_is_captured(captures):

@@ -6,7 +6,6 @@ Tensors on the meta device stand in for GPU tensors, so full-size models cost no
 import contextlib
 from unittest import mock
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
@@ -41,14 +40,12 @@ def compiling_for(capability):
     compiled, run = {}, JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **options):
-        kernel = run(self, *args, grid=grid, warmup=True, **options)
-        compiled[kernel.hash] = kernel
+        if kernel := run(self, *args, grid=grid, warmup=True, **options):
+            compiled[kernel.hash] = kernel
 
     with (
         mock.patch.object(triton.runtime.driver, "_active", AbsentDriver(capability)),
         mock.patch.object(JITFunction, "run", compile_only),
-        mock.patch.object(torch, "is_autocast_enabled", lambda device_type="cuda": False),  # These refuse "meta".
-        mock.patch.object(torch, "autocast", lambda *args, **kwargs: contextlib.nullcontext()),
         mock.patch.object(backend, "_device_obstacle", lambda device, interpreted: None),
         mock.patch.object(launch, "_describe", lambda device, interpreted: HARDWARE[capability]),
     ):

@@ -1,0 +1,52 @@
+"""Before a model first generates, compiles the kernels for prompts of every length, so that no later one waits."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+MIN_WIDTH = 256  # A narrower model is a test's, which meets few lengths.
+# The ops pick their tiles by the token count, in classes that each hold one of these.
+LENGTHS = (1, *((1 << power) + 1 for power in range(20)))
+
+
+def _weightless(module: nn.Module) -> Any:
+    """A copy on the meta device, without the hook that would move its input off it."""
+    twin = copy.copy(module)
+    twin.__dict__.pop("forward", None)
+    twin.__dict__.pop("_hf_hook", None)
+    twin._parameters = {
+        name: None if weight is None else nn.Parameter(torch.empty_like(weight, device="meta"), requires_grad=False)
+        for name, weight in module._parameters.items()
+    }
+    twin._modules = {name: None if child is None else _weightless(child) for name, child in module._modules.items()}
+    return twin
+
+
+def _kind(block: Any) -> tuple:
+    weights = tuple((name, weight.shape, weight.dtype) for name, weight in block.named_parameters())
+    return getattr(block.mixer, "sliding_window", None), weights
+
+
+def rehearse(stack: Any, rows: int, device: torch.device) -> None:
+    """Runs one block of each kind, without weights, on each class of prompt and on a step of `rows`."""
+    if stack.config.hidden_size < MIN_WIDTH:
+        return
+    from ...hub_kernels.ahead import compile_ahead
+
+    blocks = {_kind(block): block for block in list(stack.layers)[: stack.depth]}
+    limit = stack.config.max_position_embeddings
+
+    @torch.no_grad()
+    def work() -> None:
+        twin = _weightless(stack)
+        twin.layers = nn.ModuleList(map(_weightless, blocks.values()))
+        for index, block in enumerate(twin.layers):
+            block.mixer.layer_idx = index
+        ids = torch.zeros(rows, LENGTHS[-1], dtype=torch.long, device="meta")
+        twin(ids[:, :1], cache=twin(ids[:, :1], use_cache=True).cache)
+        for length in sorted({min(length, limit) for length in LENGTHS}):
+            twin(ids[:1, :length], use_cache=False)
+
+    compile_ahead(work, repr((stack.config.to_json_string(use_diff=False), list(blocks))), device)
