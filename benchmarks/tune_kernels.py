@@ -45,14 +45,14 @@ RULES: dict[str, tuple[Any, list[dict[str, tuple[int, ...]]]]] = {
     "gate_up_tiling": (pair_kernel, [{"rows": (2, 4, 8, 16), "depth": (512, 1024, 2048)}, {"warps": (1, 2, 4, 8)}]),
     "down_tiling": (
         pair_kernel,
-        [{"rows": (1, 2, 4), "depth": (512, 1024, 2048)}, {"warps": (1, 2, 4, 8)}, {"prefetch": (0, 8192)}],
+        [{"rows": (1, 2, 4), "depth": (512, 1024, 2048)}, {"warps": (1, 2, 4, 8)}],
     ),
     "grouped_tiling": (
         grouped_kernel,
         [
             {"rows": (64, 128, 256), "warps": (4, 8)},
             {"depth": (64, 128, 256), "stages": (2, 3, 4)},
-            {"splits": (1, 2, 4, 8), "prefetch": (0, 256, 2048)},
+            {"splits": (1, 2, 4, 8)},
         ],
     ),
     "step_tiling": (

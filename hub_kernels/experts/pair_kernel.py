@@ -109,7 +109,6 @@ def _down(
     FORMAT: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
-    PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     token, block = tl.program_id(0), tl.program_id(1)
@@ -128,7 +127,6 @@ def _down(
         matrices += (pointers,)
         shares += (share,)
         strips += (load_strip(pointers[0], pointers[1], 0, K, BK, FORMAT),)
-        prefetch_rows(pointers[0], PREFETCH, PDL)
 
     await_inputs(PDL)
     wanted = block * BN + tl.arange(0, BN)
@@ -188,7 +186,6 @@ def pair_experts_triton(
         _down, (tokens, ceil_div(width, tiling.rows)), device,
         inner, ids, weights, stack, absorbed, extra, logit, residual, out, float(scale),
         strides, top_k, slots, inner_size, width, format_of(experts.down), tiling.rows, tiling.depth,
-        min(tiling.prefetch, inner_size * experts.down.data.element_size()),
         num_warps=tiling.warps,
     )  # fmt: skip
     return out

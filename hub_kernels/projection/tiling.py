@@ -35,7 +35,7 @@ def tile_tiling(
     resident = ceil_div(splits * ceil_div(rows, block), processors)
     resident = resident if resident <= 6 else 2  # With many waves the last one matters little.
     if is_fp8:
-        return Tiling(block, min(power_of_two(columns, 16), 128), 4 if block > 16 else 2, 3, 0, splits)
+        return Tiling(block, min(power_of_two(columns, 16), 256 // value_bytes), 4 if block > 16 else 2, 3, 0, splits)
     stage_columns = (hardware.shared_bytes // resident - 1024) // ((block + tokens) * value_bytes)
     depth = min(power_of_two(columns, 16), 512 // value_bytes, power_of_two(max(stage_columns // 3 + 1, 64)) // 2)
     stages = max(2, min(4, stage_columns // depth))

@@ -85,12 +85,13 @@ def fingerprint(model: Any) -> list[Hashable]:
         hooks = len(state["_forward_hooks"]) + len(state["_forward_pre_hooks"])
         is_compiled = state.get("_compiled_call_impl") is not None
         parts += id(module), type(module), hooks, "forward" in state, state["training"], is_compiled
-        if state["training"]:
+        if model.training or state["training"]:
             parts += len(state["_backward_hooks"]), len(state["_backward_pre_hooks"])
             parts += state.get("p"), state.get("attention_dropout")
         for weight in state["_parameters"].values():
             if type(weight) is nn.Parameter:
-                parts += weight.data_ptr(), weight.shape, weight.dtype, state["training"] and weight.requires_grad
+                parts += weight.data_ptr(), weight.shape, weight.dtype
+                parts += (id(weight), weight.requires_grad) if model.training else ()
         if "merged_adapters" in state or "_disable_adapters" in state:
             parts += (repr(getattr(module, name, None)) for name in ADAPTER_STATE)
     return parts

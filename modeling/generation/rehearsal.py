@@ -1,10 +1,11 @@
 """Before a model first generates, compiles the kernels for prompts of every length, so that no later one waits."""
 
-import copy
 from typing import Any
 
 import torch
 from torch import nn
+
+from ..layers.twin import twin_of
 
 MIN_WIDTH = 256  # A narrower model is a test's, which meets few lengths.
 # The ops pick their tiles by the token count, in classes that each hold one of these.
@@ -12,16 +13,7 @@ LENGTHS = (1, *((1 << power) + 1 for power in range(20)))
 
 
 def _weightless(module: nn.Module) -> Any:
-    """A copy on the meta device, without the hook that would move its input off it."""
-    twin = copy.copy(module)
-    twin.__dict__.pop("forward", None)
-    twin.__dict__.pop("_hf_hook", None)
-    twin._parameters = {
-        name: None if weight is None else nn.Parameter(torch.empty_like(weight, device="meta"), requires_grad=False)
-        for name, weight in module._parameters.items()
-    }
-    twin._modules = {name: None if child is None else _weightless(child) for name, child in module._modules.items()}
-    return twin
+    return twin_of(module, lambda weight: nn.Parameter(torch.empty_like(weight, device="meta"), requires_grad=False))
 
 
 def _kind(block: Any) -> tuple:

@@ -222,7 +222,7 @@ class Decoder(FleetPreTrainedModel):
                 extra = self.block_arguments(index) | (
                     {"kept": kept} if kept is not None and index + 1 == depth else {}
                 )
-                x = block(x, tokens, **extra) if call is None else call(block, x)
+                x = block(x, tokens, **extra) if call is None else call(index, x)
                 if isinstance(x, tuple):
                     x, logits = x
                     router_logits.append(
@@ -231,7 +231,8 @@ class Decoder(FleetPreTrainedModel):
             return found | {depth: self.norm(x) if depth == self.depth and self.norm is not None else x}
 
         x = tokens.gather(x)
-        if graphed := self.block_graphs.prepare(self, x, tokens):
+        # Gradients would flow past an earlier state that was cut out of the filled-up tokens.
+        if graphed := selected <= {depth} and self.block_graphs.prepare(self, x, tokens):
             found = blocks(graphed[0], tokens, None, graphed[1])
             found = {index: state[0, : x.shape[:2].numel()].view(x.shape) for index, state in found.items()}
         else:

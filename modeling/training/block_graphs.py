@@ -5,10 +5,9 @@ checkpointing, only the block's input is kept between them. Autograd sees one no
 hooks, accumulation and several forward passes before a backward one all work as usual.
 """
 
-import contextlib
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,9 +16,11 @@ from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from ...hub_kernels.dtypes import is_autocast, product_dtype
 from ..generation.capture import GraphRecorder, GraphStore, Replayable
 from ..layers.fixed_tokens import FixedLayout, FixedTokens, graph_size
 from ..layers.tokens import Tokens
+from ..layers.twin import twin_of
 
 MAX_SIZES = 32
 MAX_GRADIENT_BYTES = 1 << 27  # of one block. A graph holds them twice more.
@@ -27,26 +28,24 @@ MAX_GRADIENT_BYTES = 1 << 27  # of one block. A graph holds them twice more.
 # the graph has to make up for a second forward pass.
 CHECKPOINTED_ALLOWANCE, PLAIN_ALLOWANCE = 1.5, 0.75
 
-Slot = tuple[nn.Module, str]  # A parameter's owner, and its name there.
 
+class Snapshot:
+    """A block as it is now, so that a backward pass repeats the forward one whatever is switched in between.
 
-def _trainable_slots(block: nn.Module) -> list[Slot]:
-    slots = ((module, *item) for module in block.modules() for item in module._parameters.items())
-    return [(module, name) for module, name, weight in slots if weight is not None and weight.requires_grad]
+    Its parameters are new ones on the same memory: autograd ties the real ones to their hooks and to another stream.
+    """
 
+    def __init__(self, block: nn.Module) -> None:
+        self.weights: list[nn.Parameter] = []  # those that train
+        self.stand_ins: list[nn.Parameter] = []
+        self.block = twin_of(block, self._stand_in)
 
-@contextlib.contextmanager
-def _stand_ins(slots: list[Slot]) -> Iterator[list[nn.Parameter]]:
-    """New parameters on the same memory. Autograd ties the real ones to their hooks and to another stream."""
-    originals: list[Any] = [module._parameters[name] for module, name in slots]
-    stand_ins = [nn.Parameter(weight.detach()) for weight in originals]
-    try:
-        for (module, name), weight in zip(slots, stand_ins, strict=True):
-            module._parameters[name] = weight
-        yield stand_ins
-    finally:
-        for (module, name), weight in zip(slots, originals, strict=True):
-            module._parameters[name] = weight
+    def _stand_in(self, weight: nn.Parameter) -> nn.Parameter:
+        stand_in = nn.Parameter(weight.detach(), weight.requires_grad)
+        if weight.requires_grad:
+            self.weights.append(weight)
+            self.stand_ins.append(stand_in)
+        return stand_in
 
 
 def _generator(device: torch.device) -> torch.Generator:
@@ -95,8 +94,8 @@ class Passes:
 class BlockCall:
     """One block on one batch."""
 
-    def __init__(self, passes: Passes, layout: FixedLayout, block: Any, slots: list[Slot], records: bool) -> None:
-        self.passes, self.layout, self.block, self.slots, self.records = passes, layout, block, slots, records
+    def __init__(self, passes: Passes, layout: FixedLayout, snapshot: Snapshot, records: bool) -> None:
+        self.passes, self.layout, self.snapshot, self.records = passes, layout, snapshot, records
         device = layout.indices.device
         self.generator = _generator(device)
         self.random_state = self.generator.get_state()
@@ -109,27 +108,26 @@ class BlockCall:
         # With gradients on in both passes, the ops take the same paths and so choose the same experts.
         autocast = torch.autocast(*self.autocast, cache_enabled=False)
         with torch.enable_grad(), saved_tensors_hooks(keep, lambda kept: kept), autocast:
-            outputs = [self.block.branches(x, tokens), *(tokens.router_logits or ())]
+            outputs = [self.snapshot.block.branches(x, tokens), *(tokens.router_logits or ())]
         tokens.router_logits = None
         return outputs
 
     def forward(self, x: Tensor) -> tuple:
         def outputs(x: Tensor) -> list[Tensor]:
-            with _stand_ins(self.slots):
-                return self._outputs(x.detach().requires_grad_(), lambda saved: None)
+            return self._outputs(x.detach().requires_grad_(), lambda saved: None)
 
-        return self.passes.run((id(self.block), "forward"), self.layout, outputs, x)
+        return self.passes.run((self.snapshot, "forward"), self.layout, outputs, x)
 
     def backward(self, x: Tensor, *given: Tensor) -> tuple:
         def gradients(x: Tensor, *given: Tensor) -> Sequence[Tensor | None]:
-            x = x.detach().requires_grad_()
-            with _stand_ins(self.slots) as weights, torch.autograd.set_multithreading_enabled(False):
+            x, weights = x.detach().requires_grad_(), self.snapshot.stand_ins
+            with torch.autograd.set_multithreading_enabled(False):
                 return torch.autograd.grad(self._outputs(x, Tensor.detach), [x, *weights], given, allow_unused=True)
 
         state = self.generator.get_state()
         self.generator.set_state(self.random_state)  # for the same dropout
         try:
-            return self.passes.run((id(self.block), "backward"), self.layout, gradients, x, *given)
+            return self.passes.run((self.snapshot, "backward"), self.layout, gradients, x, *given)
         finally:
             self.generator.set_state(state)
 
@@ -138,13 +136,13 @@ class GraphedBlock(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: BlockCall, x: Tensor, *weights: Tensor) -> tuple:
         ctx.call = call
-        ctx.save_for_backward(x)
+        ctx.save_for_backward(x, *weights)  # Autograd then notices if a weight is overwritten in between.
         return call.forward(x)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple:
-        return None, *ctx.call.backward(*ctx.saved_tensors, *gradients)
+        return None, *ctx.call.backward(ctx.saved_tensors[0], *gradients)
 
 
 def _has_plain_checkpointing(block: Any) -> bool:
@@ -159,12 +157,14 @@ class BlockGraphs(GraphStore):
     def clear(self) -> None:
         with self.lock:
             super().clear()
-            self.slots: dict[nn.Module, list[Slot]] = {}
+            self.snapshots: list[Snapshot] = []
 
     def prepare(self, stack: Any, x: Tensor, tokens: Tokens) -> tuple[Tensor, Callable[..., Any]] | None:
-        """`x` at a fixed size and a stand-in for calling a block on it; or None if the blocks should be called."""
+        """`x` at a fixed size and a function that runs a block on it, by index; or None to call the blocks."""
         if not (stack.training and torch.is_grad_enabled()) or tokens.cache is not None or torch.is_anomaly_enabled():
             return None
+        if stack.block_arguments(0):
+            return None  # A snapshot would miss the weights that a block borrows.
         blocks = list(stack.layers)[: stack.depth]
         checkpointed = [block for block in blocks if getattr(block, "gradient_checkpointing", False)]
         size = graph_size(stack.config, x, tokens, CHECKPOINTED_ALLOWANCE if checkpointed else PLAIN_ALLOWANCE)
@@ -172,23 +172,13 @@ class BlockGraphs(GraphStore):
             return None
         if (recorder := self.recorder_for(stack)) is None:
             return None
-        if not all(block in self.slots for block in blocks):
-            self.slots = {block: _trainable_slots(block) for block in blocks}
-        slots = self.slots
-        weights = {block: [getattr(*slot) for slot in slots[block]] for block in blocks}
-        if max(sum(weight.nbytes for weight in own) for own in weights.values()) > MAX_GRADIENT_BYTES:
+        snapshots = self.snapshots = self.snapshots or [Snapshot(block) for block in blocks]
+        if max(sum(weight.nbytes for weight in snapshot.weights) for snapshot in snapshots) > MAX_GRADIENT_BYTES:
             return None
 
         assert tokens.sequences is not None
-        has_padding, records, kind = tokens.sequences.has_padding, tokens.router_logits is not None, x.device.type
-        key = (
-            recorder,
-            size,
-            x.dtype,
-            has_padding,
-            records,
-            torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
-        )
+        has_padding, records = tokens.sequences.has_padding, tokens.router_logits is not None
+        key = recorder, size, x.dtype, has_padding, records, is_autocast(x) and product_dtype(x)
         with self.lock:
             passes = self.entries.get(key)
             if passes is None:
@@ -196,8 +186,9 @@ class BlockGraphs(GraphStore):
             self.keep(key, passes, MAX_SIZES, recorder.memory_budget)
         layout, count = passes.tokens.describe(tokens, x.device), len(tokens.sequences.real)
 
-        def call(block: nn.Module, x: Tensor) -> Any:
-            x, *logits = GraphedBlock.apply(BlockCall(passes, layout, block, slots[block], records), x, *weights[block])
+        def call(index: int, x: Tensor) -> Any:
+            snapshot = snapshots[index]
+            x, *logits = GraphedBlock.apply(BlockCall(passes, layout, snapshot, records), x, *snapshot.weights)
             return (x, logits[0][:count]) if logits else x
 
         return layout.fill_up(x), call

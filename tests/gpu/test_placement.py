@@ -1,6 +1,7 @@
 """A model split between the GPU and the host gives the tokens of the whole one."""
 
 import gc
+import os
 
 import pytest
 import torch
@@ -46,6 +47,12 @@ def test_bank_in_host_memory_keeps_the_kernels(is_locked, monkeypatch):
     assert [report[op] for op in ("experts", "attention_step", "delta_step")] == ["triton"] * 3
     assert report["decoding"].startswith("not captured")
     stored = split.text_stack.meta_mlp[1].experts._hf_hook.weights_map["down_proj"]
+    assert stored.is_pinned() == is_locked
+    if os.fork() == 0:
+        os._exit(0)
+    os.wait()
+    assert not stored.is_pinned()
+    assert torch.equal(split.generate(**inputs, max_new_tokens=16, do_sample=False), expected["greedy_ids"])
     assert stored.is_pinned() == is_locked
     del split
     gc.collect()

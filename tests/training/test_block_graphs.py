@@ -1,10 +1,13 @@
 """Training from graphs gives what calling the blocks does."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from peft import get_peft_model
 from torch.utils.checkpoint import noop_context_fn
 
+from fleetlm.modeling.generation import capture
 from fleetlm.modeling.training.block_graphs import BlockGraphs
 from tests.cases import assert_close, load_model, random_ids
 from tests.test_prefill_graphs import Rerunning
@@ -16,8 +19,12 @@ CASES = ["minicpm-dense", "gpt-oss-mxfp4", "openpangu-ultra", "openpangu-pro"]
 @pytest.fixture
 def graphs(monkeypatch):
     """Switches the graphs on or off."""
-    recorder, on_a_gpu = Rerunning(), BlockGraphs.recorder_for
-    finder = on_a_gpu if DEVICE == "cuda" else lambda self, stack: recorder
+    finder = BlockGraphs.recorder_for
+    if DEVICE == "cpu":
+        monkeypatch.setattr(capture, "device_obstacle", lambda *_: None)
+        monkeypatch.setattr(capture, "GraphRecorder", lambda device: Rerunning())
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda device=None: SimpleNamespace(cuda_stream=0))
     return lambda is_on: monkeypatch.setattr(BlockGraphs, "recorder_for", finder if is_on else lambda *_: None)
 
 
@@ -92,15 +99,56 @@ def test_autocast_reaches_the_backward_pass(graphs):
     assert_all_close(loss_and_gradients(model, full), expected, 1e-4)
 
 
-def test_hidden_states_keep_their_shape_and_gradient(graphs):
+def test_hidden_states_lie_on_the_path_to_the_loss(graphs):
     model, batch, results = adapted("minicpm-dense"), next(batches()), []
-    weight = next(weight for weight in model.parameters() if weight.requires_grad)
     for is_on in (False, True):
         graphs(is_on)
-        state = model(**batch, output_hidden_states=True).hidden_states[1]
-        results.append([state.detach(), *torch.autograd.grad(state.square().sum(), weight)])
-    for actual, wanted in zip(*results, strict=True):
-        assert_close(actual, wanted, 1e-3)
+        outputs = model(**batch, output_hidden_states=True)
+        results += torch.autograd.grad(outputs.loss, outputs.hidden_states[1])
+    assert_close(*results, 1e-3)
+
+
+def test_switches_between_the_passes_change_no_gradient(graphs):
+    model, batch = adapted("minicpm-dense", lora_dropout=0.3), list(batches())[3]
+    model.add_adapter("other", model.get_base_model().lora_config(r=2, lora_alpha=64, init_lora_weights=False))
+
+    def gradients():
+        model.train().zero_grad()
+        torch.manual_seed(0)
+        loss = 0
+        for name in ("default", "other"):
+            model.set_adapter(name)
+            loss = loss + model(**batch).loss + model(**batch).loss
+        for name, weight in model.eval().named_parameters():
+            weight.requires_grad_("lora_" in name)
+        with model.disable_adapter():
+            model.set_requires_grad(["default", "other"])
+            loss.backward()
+        return {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+
+    graphs(False)
+    expected = gradients()
+    assert {"default", "other"} == {name.split(".")[-2] for name in expected}
+    graphs(True)
+    assert_all_close(gradients(), expected)
+
+
+def test_a_block_unfrozen_later_trains(graphs):
+    model, batch = load_model("minicpm-dense", DEVICE).train(), next(batches())
+    graphs(True)
+    block = model.model.layers[1].eval().requires_grad_(False)
+    loss_and_gradients(model, [batch])
+    block.requires_grad_(True)
+    assert len(loss_and_gradients(model, [batch])) == 1 + len(list(model.parameters()))
+
+
+def test_a_weight_overwritten_between_the_passes_raises(graphs):
+    model = load_model("minicpm-dense", DEVICE).train()
+    graphs(True)
+    loss = model(**next(batches())).loss
+    model.model.layers[0].mlp.up_proj.weight.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_selective_checkpoints_and_evaluation_leave_no_graphs(graphs):
