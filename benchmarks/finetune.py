@@ -48,8 +48,8 @@ def trainer_seconds(model: Any, ids: torch.Tensor) -> float:
 
     with tempfile.TemporaryDirectory() as folder:
         options = {"max_length": None, "router_aux_loss_coef": 0.0, "use_cpu": not ids.is_cuda, "disable_tqdm": True}
-        settings = SFTConfig(folder, per_device_train_batch_size=1, max_steps=6, save_strategy="no", **options)
-        data = Dataset.from_dict({"input_ids": ids.tolist() * 6})
+        settings = SFTConfig(folder, per_device_train_batch_size=1, max_steps=8, save_strategy="no", **options)
+        data = Dataset.from_dict({"input_ids": ids.tolist() * 8})
         tokenizer = word_tokenizer(model)
         SFTTrainer(model, settings, train_dataset=data, processing_class=tokenizer, callbacks=[Clock()]).train()
     return statistics.median(after - before for before, after in itertools.pairwise(ends))

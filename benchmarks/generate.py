@@ -26,7 +26,7 @@ from benchmarks.timing import StepClock, decode_rate, extra_seconds, generate, k
 from fleetlm.modeling.generation.drafters import DraftWidth
 from fleetlm.modeling.generation.loop import HEAD_DRAFTS
 
-MEASURES = ("batch1", "batch32", "prefill", "sampling", "streaming", "long", "drafts", "sweep", "plain")
+MEASURES = ("batch1", "batch32", "prefill", "first", "sampling", "streaming", "long", "drafts", "sweep", "plain")
 SAMPLING = {"do_sample": True, "temperature": 0.8, "top_k": 50, "top_p": 0.95}
 Row = tuple[str, float, str]  # what, value, unit
 
@@ -82,11 +82,13 @@ def measure(model: Any, side: str, measures: list[str], tokens: int) -> Iterator
     options = {"cache_implementation": "static"} if side == "compiled" else {}
     limit, prompt = model.config.get_text_config().max_position_embeddings, random_prompt(model, 1, 512)
     torch.cuda.reset_peak_memory_stats()
-    if "batch1" in measures:
+    if "first" in measures or "batch1" in measures:
         # Stock Transformers compiles or plans for each length, so its warm-up has the full one.
         count = 8 if side == "ours" else tokens + 1
         first, later = (seconds(lambda: generate(model, prompt, count, **options)) for _ in range(2))
+    if "first" in measures:
         yield "first call, extra", first - later, "s"
+    if "batch1" in measures:
         yield from decoding(model, "batch 1", prompt, tokens, **options)
         yield "batch 1, peak memory", torch.cuda.max_memory_allocated() / 2**30, "GiB"
     if "batch32" in measures:

@@ -75,7 +75,9 @@ class Fp8Hooks(PreTrainedModel):
             return super().dequantize(dtype)
         packed: list[Any] = list(filter(is_fp8, self.modules()))
         check_unpackable(packed)
-        self._apply(lambda tensor: tensor)  # Drops the graphs, which would keep the packed weights alive.
+        for owner in self.modules():
+            if hasattr(owner, "block_graphs"):
+                owner.block_graphs.clear()  # They would keep the packed weights alive.
         if dtype is not None:
             self.to(dtype)
         dtype = self.dtype

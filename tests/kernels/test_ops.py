@@ -63,6 +63,11 @@ def test_projections(check, randn, tokens, kind):
     check(project_gated, x, weights[0], random_weight(randn, (70, 200), kind), ACTIVATIONS[4], norm)
 
 
+@pytest.mark.parametrize("kind", ["dense", "fp8"])
+def test_projection_split_along_its_columns(check, randn, kind):
+    check(project_onto, randn(3, 70), randn(3, 2200), random_weight(randn, (70, 2200), kind, bias=True), 0.3)
+
+
 def test_gated_projection_of_many_tokens(check, randn, monkeypatch):
     from fleetlm.hub_kernels.projection import wide_kernel
 
