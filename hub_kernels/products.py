@@ -21,6 +21,7 @@ class Tiling(NamedTuple):
     stages: int = 1
     prefetch: int = 0  # bytes of each row to ask L2 for while waiting
     splits: int = 1  # programs that share a row
+    registers: int | None = None  # the most for each thread
 
 
 def format_of(weight: Weight) -> tuple[str, int]:

@@ -17,7 +17,7 @@ from .combine_kernel import combine_triton
 from .grouping import Groups, group_pairs
 from .tiling import grouped_tiling, is_sparse
 
-BAND = tl.constexpr(8)  # tiles that run side by side, so that those of one expert find its weights in L2
+BAND = 8  # tiles that run side by side, so that those of one expert find its weights in L2
 LONE_TILE = tl.constexpr(8)  # the fewest tokens that the tensor cores take
 
 
@@ -141,6 +141,7 @@ def _grouped_product(
     x_stride: int,
     S: tl.constexpr,
     BM: tl.constexpr,
+    BAND: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     blocks: tl.constexpr = (S.strides[6] + S.rows - 1) // S.rows
@@ -191,9 +192,9 @@ def _multiply(
     )  # fmt: skip
     blocks, options = ceil_div(weight.rows, sizes.rows), {"num_warps": tiling.warps, "num_stages": tiling.stages}
     if isinstance(groups, Groups):
-        grid = (ceil_div(len(groups.pairs), BAND.value) * BAND.value * blocks,)
+        grid = (ceil_div(len(groups.pairs), BAND) * BAND * blocks,)
         operands = *groups[:3], stack, _described(x, weight, sizes) if tokens >= TALL_TILE.value else None
-        launch(_grouped_product, grid, x.device, x, *operands, out, x.stride(0), sizes, tokens, **options)
+        launch(_grouped_product, grid, x.device, x, *operands, out, x.stride(0), sizes, tokens, BAND, **options)
     else:
         arguments = x, groups, stack, out, x.stride(0), sizes, tiling.splits
         launch(_lone_product, (blocks, pairs), x.device, *arguments, **options)

@@ -160,7 +160,7 @@ def project_triton(
         _project, plan.grid, device,
         x, data, scales, biases, norm_operands(norm), residual if splits == 1 else None, parts,
         tokens, x.stride(0) if tokens > 1 else 0, float(scale) if splits == 1 else 1.0, plan.sizes,
-        num_warps=plan.warps, num_stages=plan.stages,
+        num_warps=plan.tiling.warps, num_stages=plan.tiling.stages, maxnreg=plan.tiling.registers,
     )  # fmt: skip
     if splits > 1:
         grid = (ceil_div(width, 512), tokens)

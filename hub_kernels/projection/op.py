@@ -12,6 +12,7 @@ from ..unpack.op import format_obstacle, unpack
 from .reference import add_scaled, linear_reference
 
 MAX_ROWS = 64  # With more tokens a product is no longer bound by bytes, and cuBLAS wins.
+MAX_FP8_ROWS = 128  # FP8 weights must be unpacked for it first.
 
 
 def _is_inference(x: Tensor, *operands: object) -> bool:
@@ -19,7 +20,8 @@ def _is_inference(x: Tensor, *operands: object) -> bool:
 
 
 def _use_kernel(x: Tensor, weights: Sequence[Weight], *operands: object) -> bool:
-    if not (0 < x.numel() <= MAX_ROWS * x.shape[-1] and _is_inference(x, weights, *operands)):
+    most = MAX_ROWS if weights[0].scales is None else MAX_FP8_ROWS
+    if not (0 < x.numel() <= most * x.shape[-1] and _is_inference(x, weights, *operands)):
         return False
     declined = None
     for weight in weights:
@@ -31,6 +33,14 @@ def _use_kernel(x: Tensor, weights: Sequence[Weight], *operands: object) -> bool
         elif weight.scales is None and weight.data.dtype != x.dtype:
             declined = "a weight and its input differ in dtype"
     return use_triton("projection", x, declined=declined)
+
+
+def _use_wide_kernel(x: Tensor, weights: Sequence[Weight], *operands: object) -> bool:
+    if triton_obstacle(x) is not None or not _is_inference(x, weights, *operands):
+        return False
+    from .wide_kernel import suits_wide
+
+    return suits_wide(x, weights)
 
 
 def project(x: Tensor, weights: Sequence[Weight], norm: Norm | None = None, in_float32: bool = False) -> list[Tensor]:
@@ -50,11 +60,10 @@ def project_gated(x: Tensor, gate: Weight, up: Weight, activation: Activation, n
         from .kernel import project_triton
 
         return project_triton(x, (gate, up), norm, dtype=x.dtype, activation=activation)
-    if triton_obstacle(x) is None and _is_inference(x, gate, up, norm):
-        from .wide_kernel import project_wide_triton, suits_wide
+    if _use_wide_kernel(x, (gate, up), norm):
+        from .wide_kernel import project_wide_triton
 
-        if suits_wide(x, gate, up):
-            return project_wide_triton(rms_norm(x, norm), gate, up, activation)
+        return project_wide_triton(rms_norm(x, norm), (gate, up), activation)
     gate_values, up_values = project(x, (gate, up), norm)
     return activate(gate_values, up_values, activation)
 
@@ -66,6 +75,10 @@ def project_onto(residual: Tensor | None, x: Tensor, weight: Weight, scale: floa
 
         dtype = x.dtype if residual is None else residual.dtype
         return project_triton(x, (weight,), None, dtype=dtype, residual=residual, scale=scale)
+    if residual is not None and _use_wide_kernel(x, (weight,), residual):
+        from .wide_kernel import project_wide_triton
+
+        return project_wide_triton(x, (weight,), residual=residual, scale=scale)
     is_bare = weight.bias is None and not is_autocast(x)
     # Autograd would keep an unpacked matrix until the backward pass.
     if x.is_cuda and is_bare and residual is not None and (weight.scales is None or not needs_gradient(x)):

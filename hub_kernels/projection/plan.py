@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..launch import Hardware, ceil_div
 from ..operands import Activation
+from ..products import Tiling
 from .tiling import tile_tiling, vector_tiling
 
 Matrix = tuple[int, int, tuple[int, int] | None]  # rows, bytes per weight, FP8 block
@@ -40,8 +41,7 @@ class Sizes(NamedTuple):
 class Plan(NamedTuple):
     grid: tuple[int, int]
     sizes: Sizes
-    warps: int
-    stages: int
+    tiling: Tiling
 
 
 @functools.cache
@@ -75,4 +75,4 @@ def plan_projection(
     shared = Sizes(
         tuple(runs), tokens, tiling.rows, tiling.depth, span, columns, width, activation and tuple(activation)
     )
-    return Plan((blocks, splits), shared, tiling.warps, tiling.stages)
+    return Plan((blocks, splits), shared, tiling)

@@ -14,6 +14,10 @@ def vector_tiling(rows: int, columns: int, weight_bytes: int, hardware: Hardware
     if rows < hardware.processors * 2:
         return Tiling(1, min(whole, 8192), warps=8)  # Too few programs to hide latency, so each loads all at once.
     depth = min(whole, 2048 // weight_bytes)
+    if rows > 4096 and columns > 8192 and weight_bytes == 2:
+        return Tiling(
+            4, depth, registers=48
+        )  # Ten then fit a processor; these programs are too long for a second wave.
     if rows > 4096:
         return Tiling(max(8 // weight_bytes, 4), whole if whole == columns <= 4096 else depth)
     if whole == columns <= 4096 and rows * columns * weight_bytes <= RESIDENT_BYTES:
@@ -35,7 +39,8 @@ def tile_tiling(
     resident = ceil_div(splits * ceil_div(rows, block), processors)
     resident = resident if resident <= 6 else 2  # With many waves the last one matters little.
     if is_fp8:
-        return Tiling(block, min(power_of_two(columns, 16), 256 // value_bytes), 4 if block > 16 else 2, 3, 0, splits)
+        depth = min(power_of_two(columns, 16), (256 if tokens <= 64 else 128) // value_bytes)
+        return Tiling(block, depth, 4 if block > 16 else 2, 3, 0, splits)
     stage_columns = (hardware.shared_bytes // resident - 1024) // ((block + tokens) * value_bytes)
     depth = min(power_of_two(columns, 16), 512 // value_bytes, power_of_two(max(stage_columns // 3 + 1, 64)) // 2)
     stages = max(2, min(4, stage_columns // depth))

@@ -80,18 +80,19 @@ def fingerprint(model: Any) -> list[Hashable]:
     parts: list[Any] = [requested_backend(), model.config._experts_implementation]
     parts.append(model.config.get_text_config().num_hidden_layers)
     parts += len(torch_modules._global_forward_hooks), len(torch_modules._global_forward_pre_hooks)
+    trains = model.training
     for module in text_modules(model):
         state = module.__dict__
         hooks = len(state["_forward_hooks"]) + len(state["_forward_pre_hooks"])
-        is_compiled = state.get("_compiled_call_impl") is not None
-        parts += id(module), type(module), hooks, "forward" in state, state["training"], is_compiled
-        if model.training or state["training"]:
-            parts += len(state["_backward_hooks"]), len(state["_backward_pre_hooks"])
+        parts += type(module), hooks, "forward" in state, state["training"], state.get("_compiled_call_impl") is None
+        if trains or state["training"]:
+            parts += id(module), len(state["_backward_hooks"]), len(state["_backward_pre_hooks"])
             parts += state.get("p"), state.get("attention_dropout")
         for weight in state["_parameters"].values():
             if type(weight) is nn.Parameter:
                 parts += weight.data_ptr(), weight.shape, weight.dtype
-                parts += (id(weight), weight.requires_grad) if model.training else ()
+                if trains:
+                    parts += id(weight), weight.requires_grad
         if "merged_adapters" in state or "_disable_adapters" in state:
             parts += (repr(getattr(module, name, None)) for name in ADAPTER_STATE)
     return parts

@@ -36,7 +36,7 @@ def test_prompt_and_step(case, block, folders, kernel_device, monkeypatch, no_gr
 @pytest.mark.parametrize("block", [(128, 128), (24, 16)])
 def test_many_tokens_unpack_in_a_kernel_in_both_passes(block, kernel_device):
     weight, values = packed_matrix((150, 300), block, kernel_device)
-    x, residual = (torch.randn(70, width, device=kernel_device, requires_grad=True) for width in (300, 150))
+    x, residual = (torch.randn(130, width, device=kernel_device, requires_grad=True) for width in (300, 150))
     with recorded_choices() as choices:
         out = project_onto(residual, x, weight, 0.5)
         with torch.no_grad():

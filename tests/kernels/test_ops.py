@@ -53,12 +53,16 @@ def test_rotary(check, randn, start, pairs, interleaved):
 
 
 @pytest.mark.parametrize("kind", ["dense", "fp8"])
-@pytest.mark.parametrize("tokens", [1, 3, 19])
+@pytest.mark.parametrize("tokens", [1, 3, 19, 101])
 def test_projections(check, randn, tokens, kind):
     x, norm = randn(tokens, 200), Norm(randn(200), 1e-5, 1.0)
     weights = [random_weight(randn, (rows, 200), kind, bias=rows > 1) for rows in (70, 1, 33)]
-    check(project, x, weights, norm)
-    check(project, x, [weights[0], random_weight(randn, (5, 200), bias=True), *weights[1:]], norm)
+
+    def joined(*arguments):  # A lone result may be near zero, and then has no relative accuracy.
+        return torch.cat(project(*arguments), dim=-1)
+
+    check(joined, x, weights, norm)
+    check(joined, x, [weights[0], random_weight(randn, (5, 200), bias=True), *weights[1:]], norm)
     check(project_onto, randn(tokens, 70), x, weights[0], 0.3)
     check(project_gated, x, weights[0], random_weight(randn, (70, 200), kind), ACTIVATIONS[4], norm)
 
@@ -68,14 +72,16 @@ def test_projection_split_along_its_columns(check, randn, kind):
     check(project_onto, randn(3, 70), randn(3, 2200), random_weight(randn, (70, 2200), kind, bias=True), 0.3)
 
 
-def test_gated_projection_of_many_tokens(check, randn, monkeypatch):
+def test_projections_of_many_tokens(check, randn, monkeypatch):
     from fleetlm.hub_kernels.projection import wide_kernel
 
     monkeypatch.setattr(wide_kernel, "MIN_WAVES", 0)
+    monkeypatch.setattr(wide_kernel, "MIN_FILL", 0)
     monkeypatch.setattr(wide_kernel, "BAND", 2)
     x, (gate, up) = randn(3, 101, 200), (random_weight(randn, (150, 200)) for _ in range(2))
-    assert wide_kernel.suits_wide(x, gate, up) or (x.is_cuda and randn.dtype == torch.float32)
+    assert wide_kernel.suits_wide(x, (gate, up)) or (x.is_cuda and randn.dtype == torch.float32)
     check(project_gated, x, gate, up, ACTIVATIONS[0], Norm(randn(200), 1e-5))
+    check(project_onto, randn(3, 101, 150), x, gate, 0.3)
 
 
 @pytest.mark.parametrize("routing", [Routing(3), Routing(5, True, True, 2.5), Routing(1, True, False)])
