@@ -124,7 +124,7 @@ def workload(preset: str, kind: str) -> Callable[[], float]:
     model = build_ours(preset.removesuffix("+fp8"), fp8=preset.endswith("+fp8"), **overrides)
     if kind.startswith("prefill"):
         if tile := kind.removeprefix("prefill"):
-            grouping.tile_tokens = lambda pairs, experts: int(tile)
+            grouping.tile_tokens = lambda *_: int(tile)
         prompt = random_prompt(model, 1, 2048 if preset == "mobius" else 4096)
         return launches_timed(lambda: model(prompt, logits_to_keep=1, output_router_logits=True))
     rows, _, context = kind.partition("x")
@@ -166,7 +166,9 @@ def tune(job: str) -> None:
     initial = {key: rule for key, rule in chosen.items() if not only or key[0].startswith(tuple(only[0].split(",")))}
     gains, deadline = dict.fromkeys(initial, 0.0), time.time() + SECONDS_PER_JOB
     for key in [*initial, *initial]:
-        may_split = key[0] == "step_tiling" or (key[6] if key[0] == "tile_tiling" else key[1:3] == ("mxfp4", 8))
+        may_split = key[0] == "step_tiling" or (
+            key[6] if key[0] == "tile_tiling" else key[0] == "grouped_tiling" and key[6]
+        )
         for group in RULES[key[0]][1]:
             for values in itertools.product(*group.values()):
                 kept = chosen[key]

@@ -17,8 +17,8 @@ from .combine_kernel import combine_triton
 from .grouping import Groups, group_pairs
 from .tiling import grouped_tiling, is_sparse
 
-BAND = 8  # tiles that run side by side, so that those of one expert find its weights in L2
-LONE_TILE = tl.constexpr(8)  # the fewest tokens that the tensor cores take
+BAND = tl.constexpr(8)  # tiles that run side by side, so that those of one expert find its weights in L2
+SHORTEST_TILE = tl.constexpr(8)  # the fewest tokens that the tensor cores take
 
 
 class Sizes(NamedTuple):
@@ -77,7 +77,7 @@ def _lone_product(
     block, pair = tl.program_id(0), tl.program_id(1)
     expert, rows = tl.load(ids + pair), _rows(block, S)
     pointers, scale_pointers = expert_rows(stack, expert, repeat_rows(rows, SEGMENTS), tl.constexpr(S.strides))
-    x_rows = x + tl.full([LONE_TILE], pair // S.pairs_per_row, tl.int32) * x_stride
+    x_rows = x + tl.full([SHORTEST_TILE], pair // S.pairs_per_row, tl.int32) * x_stride
     await_inputs(PDL)
     result = mxfp4_product(x_rows, pointers, scale_pointers, S.columns, S.depth, SEGMENTS, S.is_compiled)
     _store(join_segments(result, SEGMENTS), out, pair + tl.arange(0, 1), stack, expert, block, S)
@@ -141,7 +141,6 @@ def _grouped_product(
     x_stride: int,
     S: tl.constexpr,
     BM: tl.constexpr,
-    BAND: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     blocks: tl.constexpr = (S.strides[6] + S.rows - 1) // S.rows
@@ -177,13 +176,15 @@ def _multiply(
     deals: bool = False,
 ) -> Tensor:
     """`groups` may be the ids themselves, to give each pair a tile. With `deals`, the result's columns are dealt."""
-    pairs, tokens = (
-        (groups.pair_count, groups.pairs.shape[1]) if isinstance(groups, Groups) else (groups.numel(), LONE_TILE.value)
-    )
+    is_lone = not isinstance(groups, Groups)
+    if isinstance(groups, Groups):
+        pairs, tokens = groups.pair_count, groups.pairs.shape[1]
+    else:
+        pairs, tokens = groups.numel(), SHORTEST_TILE.value
     x, device = as_rows(x), hardware(x.device)
     out = torch.empty(pairs, weight.rows // (2 if activation else 1), dtype=x.dtype, device=x.device)
     value_bytes = max(x.element_size(), weight.data.element_size())  # Adapters may be wider than the tokens.
-    tiling = grouped_tiling(weight.format, tokens, weight.rows, weight.columns, value_bytes, device)
+    tiling = grouped_tiling(weight.format, tokens, weight.rows, weight.columns, value_bytes, is_lone, device)
     stack, strides = stack_operands(weight)
     sizes = Sizes(
         strides, weight.columns, pairs // max(len(x), 1), activation and tuple(activation), interleaved, deals,
@@ -192,9 +193,9 @@ def _multiply(
     )  # fmt: skip
     blocks, options = ceil_div(weight.rows, sizes.rows), {"num_warps": tiling.warps, "num_stages": tiling.stages}
     if isinstance(groups, Groups):
-        grid = (ceil_div(len(groups.pairs), BAND) * BAND * blocks,)
+        grid = (ceil_div(len(groups.pairs), BAND.value) * BAND.value * blocks,)
         operands = *groups[:3], stack, _described(x, weight, sizes) if tokens >= TALL_TILE.value else None
-        launch(_grouped_product, grid, x.device, x, *operands, out, x.stride(0), sizes, tokens, BAND, **options)
+        launch(_grouped_product, grid, x.device, x, *operands, out, x.stride(0), sizes, tokens, **options)
     else:
         arguments = x, groups, stack, out, x.stride(0), sizes, tiling.splits
         launch(_lone_product, (blocks, pairs), x.device, *arguments, **options)
@@ -223,10 +224,12 @@ def grouped_experts_triton(
     scale: float,
 ) -> Tensor:
     count, is_dealt = len(experts.down.data), experts.down.format == "mxfp4"
-    groups = ids.contiguous() if is_dealt and is_sparse(ids, count) else group_pairs(ids, count)
+    groups: Groups | Tensor
     if is_dealt:
+        groups = ids.contiguous() if is_sparse(ids, count) else group_pairs(ids, count, SHORTEST_TILE.value)
         x = deal_columns(x, norm)
-    elif norm is not None:
-        x = rms_norm_triton(x, norm)
+    else:
+        groups = group_pairs(ids, count)
+        x = x if norm is None else rms_norm_triton(x, norm)
     inner = _multiply(x, groups, experts.gate_up, experts.activation, experts.interleaved, deals=is_dealt)
     return combine_triton(_multiply(inner, groups, experts.down), weights, extra, logit, residual, scale)

@@ -79,10 +79,10 @@ def _place(
             places += tl.sum(is_mine)
 
 
-def group_pairs(ids: Tensor, experts: int) -> Groups:
-    """For `ids` [N, K]. An id that is no expert's is left out."""
+def group_pairs(ids: Tensor, experts: int, fewest_tokens: int = 16) -> Groups:
+    """For `ids` [N, K]. An id that is no expert's is left out. The backward kernels need tiles of 16 tokens."""
     ids, pairs, device = ids.contiguous(), ids.numel(), ids.device
-    size = tile_tokens(pairs, experts)
+    size = tile_tokens(pairs, experts, fewest_tokens)
     tiles = min(pairs, pairs // size + experts)
     places, tile_experts, used, counts = (
         torch.empty(shape, dtype=torch.int32, device=device) for shape in ((tiles, size), (tiles,), (1,), (experts,))

@@ -32,21 +32,21 @@ def down_tiling(weight_format: str, columns: int, slots: int, hardware: Hardware
     return Tiling(4 if slots <= 4 else 2 if slots <= 12 else 1, depth, warps=max(1, depth // per_warp))
 
 
-def tile_tokens(pairs: int, experts: int) -> int:
+def tile_tokens(pairs: int, experts: int, fewest: int) -> int:
     """Room for about twice an expert's average share, so that most experts need one tile."""
     average = pairs / experts
-    return 16 if average <= 8 else 32 if average <= 20 else 64 if average <= 96 else 128
+    return fewest if average <= 2 else 16 if average <= 8 else 32 if average <= 20 else 64 if average <= 96 else 128
 
 
 def grouped_tiling(
-    weight_format: str, tokens: int, rows: int, columns: int, value_bytes: int, hardware: Hardware
+    weight_format: str, tokens: int, rows: int, columns: int, value_bytes: int, is_lone: bool, hardware: Hardware
 ) -> Tiling:
     depth = min(power_of_two(columns, 32), 128 // value_bytes)
     is_tuned = hardware.is_hopper and value_bytes <= 2
     if weight_format == "mxfp4" and tokens < 16:
         # A lone pair with few rows cannot fill the GPU, so they are cut into segments.
         depth = 256 if hardware.capability else 64
-        return Tiling(64, depth, stages=3) if rows >= 4096 else Tiling(64, depth, stages=2, splits=4)
+        return Tiling(64, depth, stages=3) if rows >= 4096 or not is_lone else Tiling(64, depth, stages=2, splits=4)
     if not is_tuned:
         return Tiling(64, max(depth, 64) if weight_format == "mxfp4" else depth, stages=3)
     if weight_format == "mxfp4":

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import (
@@ -22,6 +23,7 @@ from transformers import (
 )
 
 from ...hub_kernels.sampling.state import DecodeState, SamplingPlan
+from ...hub_kernels.upload import upload
 
 DEVICE_PROCESSORS = (
     RepetitionPenaltyLogitsProcessor,
@@ -82,7 +84,7 @@ class Request:
         return max(by_new_tokens, self._value(MinLengthLogitsProcessor, "min_length", 0)) - self.prompt.shape[1]
 
     def write_to(self, state: DecodeState, needs_seed: bool) -> None:
-        """Readies `state` for this request's first token."""
+        """Readies `state` for this request's first token. The host goes on to capture a step while the prompt runs."""
         numbers = [
             self._value(RepetitionPenaltyLogitsProcessor, "penalty", 1),
             self._value(TemperatureLogitsWarper, "temperature", 1),
@@ -90,17 +92,19 @@ class Request:
             self._value(TopPLogitsWarper, "top_p", 1),
             self._value(MinPLogitsWarper, "min_p", 0),
         ]
-        state.numbers.copy_(torch.tensor(numbers, dtype=torch.float32))
+        device = state.numbers.device
+        state.numbers.copy_(upload(np.array(numbers, dtype=np.float32), device))
         seed = int(torch.randint(1 << 62, (), device="cpu")) if needs_seed else 0
         vocabulary = len(state.is_stop)
         fed_padding = self.padding_id if 0 <= self.padding_id < vocabulary else 0
-        state.integers.copy_(torch.tensor([seed, self._fewest_new_tokens(), self.budget, fed_padding]))
+        state.integers.copy_(upload(np.array([seed, self._fewest_new_tokens(), self.budget, fed_padding]), device))
         for tensor in (state.is_stop, state.is_seen, state.tokens, state.produced, state.is_finished, state.rounds):
             tensor.zero_()
-        state.is_stop[[token for token in self.stop_ids if 0 <= token < vocabulary]] = True
+        stops = np.array([token for token in self.stop_ids if 0 <= token < vocabulary], dtype=np.int64)
+        state.is_stop.index_fill_(0, upload(stops, device), True)
         if self.plan is not None and self.plan.penalize:
             ignored = self._value(RepetitionPenaltyLogitsProcessor, "prompt_ignore_length", None)
-            prompt = self.prompt.to(state.is_seen.device)
+            prompt = self.prompt.to(device)
             first = torch.as_tensor(0 if ignored is None else ignored, device=prompt.device).view(-1, 1)
             counts = (
                 (torch.arange(prompt.shape[1], device=prompt.device) >= first) & (prompt >= 0) & (prompt < vocabulary)

@@ -161,8 +161,8 @@ class Tokens:
             computed = ~shared
             computed.flat[shared.argmax()] = True
             place = np.cumsum(computed) - 1
-            self.stand_ins = torch.from_numpy(np.where(shared.ravel(), place[shared.argmax()], place)).to(device)
-            self._computed = torch.from_numpy(np.flatnonzero(computed)).to(device)
+            self.stand_ins = upload(np.where(shared.ravel(), place[shared.argmax()], place), device)
+            self._computed = upload(np.flatnonzero(computed), device)
         real = np.ones(self.shape, dtype=bool) if self.real is None else self.real
         self.sequences = Sequences(real, starts, past, computed)
 

@@ -7,6 +7,7 @@ from peft import get_peft_model
 from benchmarks.models import build_ours, random_prompt
 from fleetlm.hub_kernels.experts.op import routed_experts
 from fleetlm.hub_kernels.operands import Activation, ExpertWeights, Weight
+from fleetlm.hub_kernels.projection.op import project_gated, project_onto
 from fleetlm.modeling.training.block_graphs import BlockGraphs
 
 CUTS = {
@@ -73,6 +74,17 @@ def test_training_graphs_give_the_gradients_of_the_blocks(preset, monkeypatch):
     for seed, found in enumerate(replayed):
         expected = gradients(seed)
         assert (found - expected).norm() <= 1e-2 * expected.norm()
+
+
+def test_mlp_of_a_long_prompt(no_grad):
+    x = torch.randn(4090, 4096, device="cuda", dtype=torch.bfloat16)
+    gate, up, down = (x.new_empty(shape).normal_(std=0.02) for shape in [(16384, 4096)] * 2 + [(4096, 16384)])
+    out = project_onto(x, project_gated(x, Weight(gate), Weight(up), Activation()), Weight(down), 0.25)
+    exact, plain = (
+        y + 0.25 * (torch.nn.functional.silu(y @ gate.to(y).T) * (y @ up.to(y).T)) @ down.to(y).T
+        for y in (x.float(), x)
+    )
+    assert (out - exact).norm() <= 1.5 * (plain - exact).norm()
 
 
 @pytest.mark.parametrize("tokens", [1, 400])

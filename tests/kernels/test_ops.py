@@ -104,7 +104,7 @@ def test_grouping_puts_each_pair_in_a_tile_of_its_expert(kernel_device, monkeypa
 
 
 @pytest.mark.parametrize("kind", ["dense", "transposed", "mxfp4", "fp8"])
-@pytest.mark.parametrize("tokens", [1, 21, 330])
+@pytest.mark.parametrize("tokens", [1, 4, 21, 330])
 def test_experts(check, randn, tokens, kind):
     count, width, inner = 5, 96 if tokens < 100 else 192, 160 if kind == "mxfp4" else 80
     is_gpt_oss = kind in ("transposed", "mxfp4")
