@@ -4,7 +4,6 @@ import functools
 import gc
 import threading
 from collections.abc import Callable, Hashable
-from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -81,24 +80,22 @@ def fingerprint(model: Any) -> list[Hashable]:
     parts: list[Any] = [requested_backend(), model.config._experts_implementation]
     parts.append(model.config.get_text_config().num_hidden_layers)
     parts += len(torch_modules._global_forward_hooks), len(torch_modules._global_forward_pre_hooks)
-    # This runs before each call's first kernel, so the loops are left to `map` where they can be.
-    modules = text_modules(model)
-    states = list(map(vars, modules))
-    weights = [weight for state in states for weight in state["_parameters"].values() if type(weight) is nn.Parameter]
-    parts += *map(type, modules), *map(torch.Tensor.data_ptr, weights), *map(attrgetter("shape", "dtype"), weights)
-    parts += [
-        (len(s["_forward_hooks"]), len(s["_forward_pre_hooks"]), "forward" in s, not s.get("_compiled_call_impl"))
-        for s in states
-    ]
-    modes = list(map(itemgetter("training"), states))
-    if any(modes):
-        parts += *modes, *map(id, modules), *map(id, weights), *map(attrgetter("requires_grad"), weights)
-        parts += [
-            (len(s["_backward_hooks"]), len(s["_backward_pre_hooks"]), s.get("p"), s.get("attention_dropout"))
-            for s in states
-        ]
-    adapted = [m for m, s in zip(modules, states, strict=True) if "merged_adapters" in s or "_disable_adapters" in s]
-    return parts + [repr(getattr(module, name, None)) for module in adapted for name in ADAPTER_STATE]
+    trains = model.training
+    for module in text_modules(model):
+        state = module.__dict__
+        hooks = len(state["_forward_hooks"]) + len(state["_forward_pre_hooks"])
+        parts += type(module), hooks, "forward" in state, state["training"], state.get("_compiled_call_impl") is None
+        if trains or state["training"]:
+            parts += id(module), len(state["_backward_hooks"]), len(state["_backward_pre_hooks"])
+            parts += state.get("p"), state.get("attention_dropout")
+        for weight in state["_parameters"].values():
+            if type(weight) is nn.Parameter:
+                parts += weight.data_ptr(), weight.shape, weight.dtype
+                if trains:
+                    parts += id(weight), weight.requires_grad
+        if "merged_adapters" in state or "_disable_adapters" in state:
+            parts += (repr(getattr(module, name, None)) for name in ADAPTER_STATE)
+    return parts
 
 
 def waits_for_host(choices: dict[str, str]) -> str | None:

@@ -17,6 +17,7 @@ from tests.tiny import WITH_DRAFT_HEAD, tiny_model
 class CheckingRecorder:
     """Its graphs redo their work, and fail if a buffer that a real graph would point to has been replaced."""
 
+    device = torch.device("cpu")
     memory_budget = 1 << 30
     replays = 0
 
