@@ -45,20 +45,20 @@ def runs_other_code(module: nn.Module) -> bool:
     return is_intercepted(module) or not type(module).forward.__module__.startswith(CAPTURABLE_PACKAGES)
 
 
-def device_obstacle(weight: torch.Tensor, trains: bool = False) -> str | None:
+def device_obstacle(weight: torch.Tensor, allows_autocast: bool = False) -> str | None:
     if weight.is_meta:
         return "the model is offloaded"
     if reason := triton_obstacle(weight):
         return reason
     if not weight.is_cuda:
         return "the model is not on a CUDA device"
-    return "autocast is on" if torch.is_autocast_enabled("cuda") and not trains else None
+    return "autocast is on" if torch.is_autocast_enabled("cuda") and not allows_autocast else None
 
 
-def capture_obstacle(model: Any, trains: bool = False) -> str | None:
+def capture_obstacle(model: Any, allows_autocast: bool = False) -> str | None:
     """Why replaying a graph would not do what calling the model does, or None."""
     weight = next(model.parameters())
-    if reason := device_obstacle(weight, trains):
+    if reason := device_obstacle(weight, allows_autocast):
         return reason
     if getattr(model.config, "distributed_config", None) is not None:
         return "the model is spread over several processes"
@@ -66,7 +66,8 @@ def capture_obstacle(model: Any, trains: bool = False) -> str | None:
         kind = type(module)
         if runs_other_code(module):
             return f"a {kind.__name__} is hooked, offloaded, compiled or not known to be safe in a graph"
-        dropout = getattr(module, "p" if kind is nn.Dropout and not trains else "attention_dropout", None)
+        # Graphs may share one random state, which the start of a capture overwrites while others still run.
+        dropout = getattr(module, "p" if kind is nn.Dropout else "attention_dropout", None)
         if module.training and dropout:
             return "dropout is active in training mode"
         for parameter in module._parameters.values():
@@ -166,7 +167,7 @@ class Replayable:
 class GraphStore:
     """Holds a model's graphs and forgets them when the model changes. It does not refer to the model."""
 
-    trains = False  # Whether its graphs take account of dropout and autocast.
+    follows_autocast = False  # Whether it keeps separate graphs for autocast.
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -185,7 +186,7 @@ class GraphStore:
     def recorder_for(self, model: nn.Module) -> GraphRecorder | None:
         """The recorder for the current stream, or None if this call cannot use graphs."""
         weight = next(model.parameters(), None)  # A replica under `DataParallel` has none.
-        if weight is None or device_obstacle(weight, self.trains):
+        if weight is None or device_obstacle(weight, self.follows_autocast):
             return None
         if is_recording_choices() or torch.cuda.is_current_stream_capturing():
             return None
@@ -193,7 +194,7 @@ class GraphStore:
         with self.lock:
             if current != self._fingerprint:
                 self.clear()
-                self._fingerprint, self._obstacle = current, capture_obstacle(model, self.trains)
+                self._fingerprint, self._obstacle = current, capture_obstacle(model, self.follows_autocast)
             if self._obstacle is None and stream not in self.recorders:
                 self.recorders[stream] = GraphRecorder(weight.device)
             return self.recorders.get(stream)

@@ -48,10 +48,6 @@ class Snapshot:
         return stand_in
 
 
-def _generator(device: torch.device) -> torch.Generator:
-    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-
-
 class Passes:
     """All blocks' graphs for one size. They take turns at the same buffers."""
 
@@ -97,8 +93,6 @@ class BlockCall:
     def __init__(self, passes: Passes, layout: FixedLayout, snapshot: Snapshot, records: bool) -> None:
         self.passes, self.layout, self.snapshot, self.records = passes, layout, snapshot, records
         device = layout.indices.device
-        self.generator = _generator(device)
-        self.random_state = self.generator.get_state()
         self.autocast = device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
 
     def _outputs(self, x: Tensor, keep: Callable[[Tensor], Any]) -> list[Tensor]:
@@ -124,12 +118,7 @@ class BlockCall:
             with torch.autograd.set_multithreading_enabled(False):
                 return torch.autograd.grad(self._outputs(x, Tensor.detach), [x, *weights], given, allow_unused=True)
 
-        state = self.generator.get_state()
-        self.generator.set_state(self.random_state)  # for the same dropout
-        try:
-            return self.passes.run((self.snapshot, "backward"), self.layout, gradients, x, *given)
-        finally:
-            self.generator.set_state(state)
+        return self.passes.run((self.snapshot, "backward"), self.layout, gradients, x, *given)
 
 
 class GraphedBlock(torch.autograd.Function):
@@ -152,7 +141,7 @@ def _has_plain_checkpointing(block: Any) -> bool:
 
 
 class BlockGraphs(GraphStore):
-    trains = True
+    follows_autocast = True
 
     def clear(self) -> None:
         with self.lock:

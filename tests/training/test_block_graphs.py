@@ -80,13 +80,15 @@ def test_gradients_are_unchanged(case, is_full, graphs):
     assert DEVICE == "cpu" or all(captured_graphs(model))
 
 
-def test_both_passes_draw_the_same_dropout(graphs):
-    model, full = adapted("minicpm-dense", lora_dropout=0.5), list(batches())[3:] * 3
-    graphs(False)
-    expected, state = loss_and_gradients(model, full), torch.rand(1, device=DEVICE)
+def test_dropout_rules_out_graphs_even_if_it_comes_later(graphs):
+    model = adapted("minicpm-dense", lora_dropout=0.5)
     graphs(True)
-    assert_all_close(loss_and_gradients(model, full), expected)
-    assert torch.equal(torch.rand(1, device=DEVICE), state) and captured_graphs(model)
+    for rate in (0.0, 0.5):
+        for module in model.modules():
+            if isinstance(module, torch.nn.Dropout):
+                module.p = rate
+        loss_and_gradients(model, batches())
+        assert bool(captured_graphs(model)) == (rate == 0)
 
 
 def test_autocast_reaches_the_backward_pass(graphs):
@@ -109,7 +111,7 @@ def test_hidden_states_lie_on_the_path_to_the_loss(graphs):
 
 
 def test_switches_between_the_passes_change_no_gradient(graphs):
-    model, batch = adapted("minicpm-dense", lora_dropout=0.3), list(batches())[3]
+    model, batch = adapted("minicpm-dense"), list(batches())[3]
     model.add_adapter("other", model.get_base_model().lora_config(r=2, lora_alpha=64, init_lora_weights=False))
 
     def gradients():
