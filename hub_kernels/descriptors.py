@@ -11,8 +11,8 @@ from .launch import TensorDescriptor, hardware
 
 
 def are_describable(*tensors: Tensor) -> bool:
-    device = hardware(tensors[0].device)
-    if device.capability and not (device.is_hopper and tensors[0].element_size() == 2):
+    gpu = hardware(tensors[0].device)
+    if gpu.capability and not (gpu.is_hopper and tensors[0].element_size() == 2):
         return False
     return all(
         x.dtype == tensors[0].dtype and x.stride(-1) == 1 and x.numel() > 0 and x.data_ptr() % 16 == 0

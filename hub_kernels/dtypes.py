@@ -1,9 +1,16 @@
 import torch
 from torch import Tensor
 
+from .backend import needs_gradient
+
 
 def is_autocast(x: Tensor) -> bool:
     return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
+def is_inference(x: Tensor, *operands: object) -> bool:
+    """Whether an op may compute in the dtype of `x`, with nothing kept for a backward pass."""
+    return not (is_autocast(x) or needs_gradient(x, *operands))
 
 
 def without_autocast(x: Tensor) -> torch.autocast:

@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor
 
-from ..backend import needs_gradient, use_triton
-from ..dtypes import is_autocast, product_dtype
+from ..backend import use_triton
+from ..dtypes import is_autocast, is_inference, product_dtype
 from ..norm.op import rms_norm
 from ..operands import Activation, ExpertWeights, Norm, SharedExpert
 from ..projection.op import project_gated, project_onto
@@ -63,8 +63,7 @@ def routed_experts(
     `x` and `residual` are [N, D]; `ids` and `weights` are [N, K]. The kernels never wait for the host.
     """
     has_kernel = use_triton("experts", x, declined=_obstacle(x, experts), backward=True)
-    is_inference = not (is_autocast(x) or needs_gradient(x, weights, experts, shared, norm, residual))
-    if has_kernel and is_inference and not experts.adapters:
+    if has_kernel and is_inference(x, weights, experts, shared, norm, residual) and not experts.adapters:
         return _fused_experts(x, ids, weights, experts, shared, norm, residual, scale)
 
     x = rms_norm(x, norm)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..activation.op import activate
 from ..backend import needs_gradient, triton_obstacle, use_triton
-from ..dtypes import is_autocast
+from ..dtypes import is_autocast, is_inference
 from ..norm.op import rms_norm
 from ..operands import Activation, Norm, Weight
 from ..unpack.op import format_obstacle, unpack
@@ -15,13 +15,9 @@ MAX_ROWS = 64  # With more tokens a product is no longer bound by bytes, and cuB
 MAX_FP8_ROWS = 128  # FP8 weights must be unpacked for it first.
 
 
-def _is_inference(x: Tensor, *operands: object) -> bool:
-    return not (is_autocast(x) or needs_gradient(x, *operands))
-
-
 def _use_kernel(x: Tensor, weights: Sequence[Weight], *operands: object) -> bool:
     most = MAX_ROWS if weights[0].scales is None else MAX_FP8_ROWS
-    if not (0 < x.numel() <= most * x.shape[-1] and _is_inference(x, weights, *operands)):
+    if not (0 < x.numel() <= most * x.shape[-1] and is_inference(x, weights, *operands)):
         return False
     declined = None
     for weight in weights:
@@ -36,7 +32,7 @@ def _use_kernel(x: Tensor, weights: Sequence[Weight], *operands: object) -> bool
 
 
 def _use_wide_kernel(x: Tensor, weights: Sequence[Weight], *operands: object) -> bool:
-    if triton_obstacle(x) is not None or not _is_inference(x, weights, *operands):
+    if triton_obstacle(x) is not None or not is_inference(x, weights, *operands):
         return False
     from .wide_kernel import suits_wide
 

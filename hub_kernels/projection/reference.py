@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..backend import needs_gradient
-from ..dtypes import is_autocast, product_dtype, without_autocast
+from ..dtypes import is_inference, product_dtype, without_autocast
 from ..operands import Weight
 from ..unpack.op import unpack
 
@@ -43,8 +43,8 @@ def _dense_linear(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     is_suited = (
         strips >= torch.get_num_threads() > 1 and matrix.numel() >= MIN_SHARED_WEIGHTS and matrix.is_contiguous()
     )
-    is_inference = not (is_autocast(x) or needs_gradient(x, matrix, bias))
-    if not (is_suited and is_inference and x.shape[-1] == columns and 0 < x.numel() <= FEW_ROWS * columns):
+    is_few = x.shape[-1] == columns and 0 < x.numel() <= FEW_ROWS * columns
+    if not (is_suited and is_few and is_inference(x, matrix, bias)):
         return F.linear(x, matrix, bias)
     product = torch.bmm(matrix.view(strips, -1, columns), x.reshape(-1, columns).T.expand(strips, -1, -1))
     product = product.view(rows, -1).T.contiguous().view(*x.shape[:-1], rows)

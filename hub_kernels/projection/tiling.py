@@ -15,9 +15,8 @@ def vector_tiling(rows: int, columns: int, weight_bytes: int, hardware: Hardware
         return Tiling(1, min(whole, 8192), warps=8)  # Too few programs to hide latency, so each loads all at once.
     depth = min(whole, 2048 // weight_bytes)
     if rows > 4096 and columns > 8192 and weight_bytes == 2:
-        return Tiling(
-            4, depth, registers=48
-        )  # Ten then fit a processor; these programs are too long for a second wave.
+        # Ten then fit a processor; these programs are too long for a second wave.
+        return Tiling(4, depth, registers=48)
     if rows > 4096:
         return Tiling(max(8 // weight_bytes, 4), whole if whole == columns <= 4096 else depth)
     if whole == columns <= 4096 and rows * columns * weight_bytes <= RESIDENT_BYTES:

@@ -1,11 +1,15 @@
 """Before a model first generates, compiles the kernels for prompts of every length, so that no later one waits."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import nn
+from transformers.utils import logging
 
 from ..layers.twin import twin_of
+
+logger = logging.get_logger("transformers.fleetlm")
 
 MIN_WIDTH = 256  # A narrower model is a test's, which meets few lengths.
 # The ops pick their tiles by the token count, in classes that each hold one of these.
@@ -21,10 +25,8 @@ def _kind(block: Any) -> tuple:
     return getattr(block.mixer, "sliding_window", None), weights
 
 
-def rehearse(stack: Any, rows: int, device: torch.device) -> None:
+def _compile_all(stack: Any, rows: int, device: torch.device) -> None:
     """Runs one block of each kind, without weights, on each class of prompt and on a step of `rows`."""
-    if stack.config.hidden_size < MIN_WIDTH:
-        return
     from ...hub_kernels.ahead import compile_ahead
 
     blocks = {_kind(block): block for block in list(stack.layers)[: stack.depth]}
@@ -37,8 +39,21 @@ def rehearse(stack: Any, rows: int, device: torch.device) -> None:
         for index, block in enumerate(twin.layers):
             block.mixer.layer_idx = index
         ids = torch.zeros(rows, LENGTHS[-1], dtype=torch.long, device="meta")
-        twin(ids[:, :1], cache=twin(ids[:, :1], use_cache=True).cache)
+        run = functools.partial(twin, return_dict=True, output_hidden_states=False)
+        run(ids[:, :1], cache=run(ids[:, :1], use_cache=True).cache)
         for length in sorted({min(length, limit) for length in LENGTHS}):
-            twin(ids[:1, :length], use_cache=False)
+            run(ids[:1, :length], use_cache=False)
 
     compile_ahead(work, repr((stack.config.to_json_string(use_diff=False), list(blocks))), device)
+
+
+def rehearse(stack: Any, rows: int, device: torch.device) -> None:
+    """Only saves time later, so a model that cannot run without weights just compiles its kernels as it meets them."""
+    has_own_experts = all(getattr(module, "implementation", "auto") == "auto" for module in stack.modules())
+    # Others' kernels would take the meta tensors for real ones.
+    if stack.config.hidden_size < MIN_WIDTH or stack.config._attn_implementation != "sdpa" or not has_own_experts:
+        return
+    try:
+        _compile_all(stack, rows, device)
+    except Exception as error:  # Some references read their tensors' values.
+        logger.info(f"Kernels will be compiled on first use, because compiling ahead failed: {error!r}")
