@@ -16,10 +16,10 @@ from unittest import mock
 
 import accelerate
 import torch
-from transformers.generation import BaseStreamer
 
 import fleetlm
 from benchmarks.presets import PRESETS
+from benchmarks.timing import StepClock
 from fleetlm.modeling.placement import partial_experts
 from fleetlm.modeling.placement.device_plan import plan_devices
 
@@ -34,18 +34,12 @@ TINY = {
 }
 
 
-class Clock(BaseStreamer):
+class Clock(StepClock):
     """Notes when the prompt and each new token arrive, and the host's time in some functions while decoding."""
 
     def __init__(self) -> None:
-        self.times: list[float] = []
+        super().__init__()
         self.spent: dict[str, float] = collections.defaultdict(float)
-
-    def put(self, value: torch.Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
 
     def timing(self, name: str) -> Any:
         """A context in which the time in this function of `partial_experts` is added up."""

@@ -96,18 +96,6 @@ def group_pairs(ids: Tensor, experts: int, fewest_tokens: int = 16) -> Groups:
         counts = bounds.diff()
     elif experts > MAX_SELF_COUNTED or pairs > BLOCK:
         launch(_count, (experts,), device, ids, counts, pairs, BLOCK)
-    arguments = (
-        ids,
-        counts,
-        bounds,
-        places,
-        tile_experts,
-        used,
-        pairs,
-        size,
-        experts,
-        power_of_two(experts, 32),
-        BLOCK,
-    )
-    launch(_place, (experts,), device, *arguments)
+    arguments = (ids, counts, bounds, places, tile_experts, used, pairs, size)
+    launch(_place, (experts,), device, *arguments, experts, power_of_two(experts, 32), BLOCK)
     return Groups(places, tile_experts, used, pairs)

@@ -9,7 +9,7 @@ from ..activation.kernel import gated_pairs
 from ..launch import await_inputs, ceil_div, hardware, launch, power_of_two, prefetch_rows, tl, triton
 from ..norm.kernel import as_rows, norm_operands, rms_norm_triton
 from ..operands import Activation, Norm, Weight
-from ..products import first_strip, load_residual, tile_product, vector_product
+from ..products import first_strip, format_of, load_residual, rows_per_scale, tile_product, vector_product
 from .plan import plan_projection
 
 
@@ -145,7 +145,7 @@ def project_triton(
 ) -> Tensor:
     """The products side by side, [..., all rows]; or, with an activation, the gated product of two matrices."""
     device, columns = x.device, x.shape[-1]
-    matrices = tuple((weight.rows, weight.data.element_size(), weight.block) for weight in weights)
+    matrices = tuple((w.rows, w.data.element_size(), format_of(w), rows_per_scale(w)) for w in weights)
     tokens = x.numel() // columns
     height = 1 if tokens == 1 else power_of_two(tokens, 16)
     if norm is not None and tokens > 1:

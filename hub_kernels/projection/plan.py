@@ -9,7 +9,7 @@ from ..operands import Activation
 from ..products import Tiling
 from .tiling import tile_tiling, vector_tiling
 
-Matrix = tuple[int, int, tuple[int, int] | None]  # rows, bytes per weight, FP8 block
+Matrix = tuple[int, int, tuple[str, int], int]  # rows, bytes per weight, `format_of`, `rows_per_scale`
 
 
 class Run(NamedTuple):
@@ -61,14 +61,14 @@ def plan_projection(
         tiling = tiling._replace(rows=max(tiling.rows, 1 + is_gated))
     else:
         tiling = tile_tiling(tokens, rows, columns, value_bytes, weight_bytes == 1, not is_gated, hardware)
-        tiling = tiling._replace(depth=min([tiling.depth, *(block[1] for *_, block in matrices if block)]))
+        block_widths = (width for _, _, (name, width), _ in matrices if name == "fp8")
+        tiling = tiling._replace(depth=min([tiling.depth, *block_widths]))
     span = ceil_div(columns, tiling.splits * tiling.depth) * tiling.depth
     splits = ceil_div(columns, span)
     runs, first, blocks, width = [], 0, 0, 0
-    for (own_bytes, block), members in itertools.groupby(matrices, lambda matrix: matrix[1:]):
+    for (own_bytes, weight_format, scale_rows), members in itertools.groupby(matrices, lambda matrix: matrix[1:]):
         sizes = tuple(matrix[0] for matrix in members)
         count = ceil_div(rows, tiling.rows) if is_gated else sum(ceil_div(size, tiling.rows) for size in sizes)
-        weight_format, scale_rows = (("dense", 0), 1) if block is None else (("fp8", block[1]), block[0])
         prefetch = min(tiling.prefetch, (columns - (splits - 1) * span) * own_bytes)
         runs.append(Run(sizes, weight_format, scale_rows, prefetch, first, blocks, blocks + count, width))
         first, blocks, width = first + len(sizes), blocks + count, width + sum(sizes) // (1 + is_gated)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.modules import module as torch_modules
 
 from ...hub_kernels.backend import is_recording_choices, recorded_choices, requested_backend, triton_obstacle
+from ...hub_kernels.dtypes import is_autocast
 from ..layers.plain import is_intercepted
 
 # `fleetlm`, or the package that Transformers made for a stand-alone folder.
@@ -52,7 +53,7 @@ def device_obstacle(weight: torch.Tensor, allows_autocast: bool = False) -> str 
         return reason
     if not weight.is_cuda:
         return "the model is not on a CUDA device"
-    return "autocast is on" if torch.is_autocast_enabled("cuda") and not allows_autocast else None
+    return "autocast is on" if is_autocast(weight) and not allows_autocast else None
 
 
 def capture_obstacle(model: Any, allows_autocast: bool = False) -> str | None:

@@ -63,7 +63,7 @@ class PrefillGraphs(GraphStore):
         )
         with self.lock:
             if (prompt := self.entries.get(key)) is None:
-                mixers = [block.mixer for block in stack.layers[: stack.depth]]
+                mixers = [block.mixer for block in stack.active_blocks]
                 prompt = Prompt(FixedTokens(size, mixers, sequences.has_padding, is_cached), x, places)
             layout = prompt.tokens.describe(tokens, x.device)
             prompt.tokens.load(layout)

@@ -29,13 +29,13 @@ def _compile_all(stack: Any, rows: int, device: torch.device) -> None:
     """Runs one block of each kind, without weights, on each class of prompt and on a step of `rows`."""
     from ...hub_kernels.ahead import compile_ahead
 
-    blocks = {_kind(block): block for block in list(stack.layers)[: stack.depth]}
+    kinds = {_kind(block): index for index, block in enumerate(stack.active_blocks)}
     limit = stack.config.max_position_embeddings
 
     @torch.no_grad()
     def work() -> None:
         twin = _weightless(stack)
-        twin.layers = nn.ModuleList(map(_weightless, blocks.values()))
+        twin.layers = nn.ModuleList(twin.layers[index] for index in kinds.values())
         for index, block in enumerate(twin.layers):
             block.mixer.layer_idx = index
         ids = torch.zeros(rows, LENGTHS[-1], dtype=torch.long, device="meta")
@@ -44,7 +44,7 @@ def _compile_all(stack: Any, rows: int, device: torch.device) -> None:
         for length in sorted({min(length, limit) for length in LENGTHS}):
             run(ids[:1, :length], use_cache=False)
 
-    compile_ahead(work, repr((stack.config.to_json_string(use_diff=False), list(blocks))), device)
+    compile_ahead(work, repr((stack.config.to_json_string(use_diff=False), list(kinds))), device)
 
 
 def rehearse(stack: Any, rows: int, device: torch.device) -> None:

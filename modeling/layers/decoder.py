@@ -90,6 +90,10 @@ class Decoder(FleetPreTrainedModel):
         """The blocks that `forward` runs. As in stock models, it follows later edits to the config and the layers."""
         return min(self.config.num_hidden_layers, len(self.layers))
 
+    @property
+    def active_blocks(self) -> list[Any]:
+        return list(self.layers)[: self.depth]
+
     def embed(self, input_ids: Tensor, is_trusted: bool = False) -> Tensor:
         if not is_trusted:
             check_token_ids(input_ids, getattr(self.embed_tokens, "num_embeddings", self.config.vocab_size))
@@ -105,7 +109,7 @@ class Decoder(FleetPreTrainedModel):
         if not getattr(self.config, "is_causal", True):
             raise ValueError("With `is_causal=False` every token sees later ones, so there is no cache or generation.")
         cache = DynamicCache() if cache is None else cache
-        blocks = blocks or list(self.layers)[: self.depth]
+        blocks = blocks or self.active_blocks
         take_over(cache, lambda ledger: [cache_layer(block, index, ledger) for index, block in enumerate(blocks)])
         return cache
 

@@ -154,7 +154,7 @@ class BlockGraphs(GraphStore):
             return None
         if stack.block_arguments(0):
             return None  # A snapshot would miss the weights that a block borrows.
-        blocks = list(stack.layers)[: stack.depth]
+        blocks = stack.active_blocks
         checkpointed = [block for block in blocks if getattr(block, "gradient_checkpointing", False)]
         size = graph_size(stack.config, x, tokens, CHECKPOINTED_ALLOWANCE if checkpointed else PLAIN_ALLOWANCE)
         if size is None or not all(map(_has_plain_checkpointing, checkpointed)):

@@ -8,8 +8,6 @@ from fleetlm.hub_kernels.operands import Activation
 from tests.training.expert_cases import ExpertCase, assert_relatively_close
 from tests.training.test_head_loss import compare_with_torch
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-
 # Rounding moves values across a clamp, where the gradient jumps, so it is out of reach here.
 UNCLAMPED = Activation("clamped_swiglu", 100.0, 1.702)
 # layout, (tokens, experts, top-k, width, inner size), trainable, adapter rank

@@ -19,8 +19,6 @@ from tests.kernels.problems import (
     solve,
 )
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-
 FLOOR = 2**-9  # One rounding.
 # These hold one sum per head and a few heads dominate, so the ratio of two errors is itself noisy.
 PER_HEAD, PER_HEAD_FLOOR = ("gradient of a_log", "gradient of dt_bias", "gradient of logits"), 2**-7

@@ -9,10 +9,7 @@ import torch
 from fleetlm.modeling.placement import device_plan, partial_experts
 from tests.cases import REFERENCE, assert_close, load_expected, load_model, model_class
 
-pytestmark = [
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"),
-    pytest.mark.usefixtures("no_grad"),
-]
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 @pytest.mark.parametrize("case", ["mobius-text", "gpt-oss-mxfp4"])
