@@ -19,6 +19,7 @@ CASES = {
     "gpt-oss, trainable": ("transposed", (512, 8, 4, 2880, 2880), True, 0),
     "mobius, tiles of 16": ("dense", (96, 128, 8, 2048, 512), True, 4),
     "mobius, tiles of 64": ("dense", (256, 64, 8, 2048, 512), True, 0),
+    "minicpm-moe, tiles of 128": ("dense", (600, 8, 2, 2304, 5760), True, 0),
     "mobius, fp8": ("fp8", (48, 64, 8, 2048, 512), False, 0),
 }
 

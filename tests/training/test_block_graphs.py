@@ -176,6 +176,7 @@ def test_data_parallel_wrapper_gets_every_gradient(graphs, tmp_path):
         for _ in range(3):
             found = loss_and_gradients(wrapper, [batch])
             assert_all_close({name.removeprefix("module."): value for name, value in found.items()}, expected)
+        del wrapper  # As the group's last owner it would hold the GIL while it waits for a thread that needs it.
     finally:
         torch.distributed.destroy_process_group()
     assert captured_graphs(model)
