@@ -53,28 +53,22 @@ def plan_devices(model: Any, max_memory: Mapping[Device, int | str] | None = Non
 def _plan_around_banks(model: Any, sizes: Mapping[str, int], room: dict[Device, float]) -> dict[str, Device]:
     """Banks choose first, then what every token needs, and last the draft head and the vision tower.
 
-    Banks leave room on the GPUs for what every token needs: offloaded, that would move whole, and a bank does not.
+    A prompt would move nearly all of an offloaded bank for each of its layers, but an offloaded layer only once.
     """
     prefix, stack = banked_stack(model)  # type: ignore[misc]
     gpus = [device for device in room if isinstance(device, int)]
     plan: dict[str, Device] = {}
 
-    def place(name: str, *preferred: Device, on_host: bool = False) -> Device:
+    def place(name: str, *preferred: Device) -> Device:
         nearest = [device for device in preferred if device in gpus]
-        allowed = [device for device in [*nearest, *room] if not (on_host and device in gpus)]
-        plan[name] = next((device for device in allowed if sizes[name] <= room[device]), "disk")
+        plan[name] = next((device for device in [*nearest, *room] if sizes[name] <= room[device]), "disk")
         if plan[name] != "disk":
             room[plan[name]] -= sizes[name]
         return plan[name]
 
     # Neighbouring banks share a GPU, since neighbouring layers use them.
     banks = [f"{prefix}{BANKS}.{index}" for index in range(len(stack.meta_mlp))]
-    needed = sizes[prefix.removesuffix(".")] - sizes[prefix + BANKS] + sizes.get("lm_head", 0)
-    fitting = (sum(room[gpu] for gpu in gpus) - needed) // sizes[banks[0]]
-    homes = [
-        place(bank, *gpus[index * len(gpus) // len(banks) :][:1], on_host=index >= fitting)
-        for index, bank in enumerate(banks)
-    ]
+    homes = [place(bank, *gpus[index * len(gpus) // len(banks) :][:1]) for index, bank in enumerate(banks)]
     for bank, home in zip(banks, homes, strict=True):
         if gpus and home not in gpus:  # Only the chosen experts would move, but the whole router.
             del plan[bank]

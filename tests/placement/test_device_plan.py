@@ -75,9 +75,15 @@ def test_one_small_gpu_keeps_a_bank_and_all_that_a_token_needs_besides(mobius):
     assert offloaded == {f"{STACK}.meta_mlp.{bank}.experts.{part}" for bank in (1, 2, 3) for part in parts}
 
 
-@pytest.mark.parametrize("size", ["6GB", "17GB", "19GB", "21GB", "35GB"])
-def test_no_bank_pushes_layers_off_the_gpu(mobius, size):
-    placed = devices_of(mobius, plan_devices(mobius, {0: size, "cpu": "100GB"}))
+@pytest.mark.parametrize(("size", "banks"), [("18GB", 1), ("34GB", 2), ("67GB", 4)])
+def test_layers_leave_the_gpu_before_a_bank_does(mobius, size, banks):
+    plan = plan_devices(mobius, {0: size, "cpu": "100GB"})
+    assert [plan.get(f"{STACK}.meta_mlp.{bank}") for bank in range(4)] == [0] * banks + [None] * (4 - banks)
+    assert plan[f"{STACK}.layers.39"] == "cpu"
+
+
+def test_a_gpu_too_small_for_a_bank_keeps_all_else_that_a_token_needs(mobius):
+    placed = devices_of(mobius, plan_devices(mobius, {0: "6GB", "cpu": "100GB"}))
     offloaded = {name for name, device in placed.items() if device != 0}
     assert all(".experts." in name or name.startswith(("mtp", "model.visual")) for name in offloaded)
 
