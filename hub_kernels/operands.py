@@ -98,6 +98,10 @@ class ExpertWeights(NamedTuple):
     interleaved: bool = False
     adapters: tuple[ExpertAdapters, ...] = ()
 
+    @property
+    def has_contiguous_rows(self) -> bool:
+        return self.gate_up.data.stride(-1) == self.down.data.stride(-1) == 1
+
 
 class SharedExpert(NamedTuple):
     """An MLP that every token goes through, times sigmoid(`logit` [N, 1]) if given."""

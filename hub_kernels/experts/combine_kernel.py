@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..launch import await_inputs, ceil_div, launch, tl, triton
 from ..products import load_residual
+from .choice import Choice, expert_and_weight, find_choice
 
 BLOCK = 1024
 
@@ -38,41 +39,45 @@ def load_unrouted(
 @triton.jit
 def _combine(
     results: tl.tensor,
-    weights: tl.tensor,
+    choice: tl.tuple,
     extra: tl.tensor,
     logit: tl.tuple,
     residual: tl.tensor,
     out: tl.tensor,
     scale: float,
-    TOP_K: tl.constexpr,
+    RULE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    token, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    found = find_choice(choice, token, RULE)  # The routing is several kernels old.
+    shares: tl.tuple = ()
+    for slot in tl.static_range(tl.constexpr(RULE.top_k)):
+        shares += (expert_and_weight(found, slot, RULE)[1],)
     await_inputs(PDL)
     total = tl.zeros([BLOCK], tl.float32)
-    for slot in tl.static_range(TOP_K):
-        pair = token.to(tl.int64) * TOP_K + slot
-        total += tl.load(weights + pair) * tl.load(results + pair * WIDTH + columns, columns < WIDTH).to(tl.float32)
-    places, inside = token.to(tl.int64) * WIDTH + columns, columns < WIDTH
+    for slot in tl.static_range(len(shares)):
+        pair = token * RULE.top_k + slot
+        total += shares[slot] * tl.load(results + pair * WIDTH + columns, columns < WIDTH).to(tl.float32)
+    places, inside = token * WIDTH + columns, columns < WIDTH
     tl.store(out + places, load_unrouted(token, places, inside, extra, logit, residual, scale) + total * scale, inside)
 
 
 def combine_triton(
     results: Tensor,
-    weights: Tensor,
+    choice: Choice,
     extra: Tensor | None = None,
     logit: Tensor | None = None,
     residual: Tensor | None = None,
     scale: float = 1.0,
 ) -> Tensor:
     """residual + scale * (sum over k of weights[n, k] * results[n * K + k] + sigmoid(logit) * extra)."""
-    (tokens, top_k), width, device = weights.shape, results.shape[1], results.device
+    tokens, width, device = choice.tokens, results.shape[1], results.device
     out = torch.empty(tokens, width, dtype=results.dtype if residual is None else residual.dtype, device=device)
     launch(
         _combine, (tokens, ceil_div(width, BLOCK)), device,
-        results, weights.float().contiguous(), extra, None if logit is None else (logit, logit.stride(0)),
-        None if residual is None else residual.contiguous(), out, float(scale), top_k, width, BLOCK,
+        results, choice.tensors, extra, None if logit is None else (logit, logit.stride(0)),
+        None if residual is None else residual.contiguous(), out, float(scale), choice.rule, width, BLOCK,
     )  # fmt: skip
     return out

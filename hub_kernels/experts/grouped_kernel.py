@@ -13,6 +13,7 @@ from ..norm.kernel import as_rows, deal_columns, rms_norm_triton
 from ..operands import Activation, ExpertWeights, Norm, Weight
 from ..products import TALL_TILE, format_of, tile_product
 from .addressing import block_rows, expert_bias, expert_rows, gate_up_rows, stack_operands
+from .choice import Choice, expert_and_weight, find_choice
 from .combine_kernel import combine_triton
 from .grouping import Groups, group_pairs
 from .tiling import grouped_tiling, is_sparse
@@ -65,17 +66,19 @@ def _store(
 @triton.jit
 def _lone_product(
     x: tl.tensor,
-    ids: tl.tensor,
+    choice: tl.tuple,
     stack: tl.tuple,
     out: tl.tensor,
     x_stride: int,
+    RULE: tl.constexpr,
     S: tl.constexpr,
     SEGMENTS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Each pair is a tile of its own, in MXFP4. The routing is two kernels old, so it is read before waiting."""
     block, pair = tl.program_id(0), tl.program_id(1)
-    expert, rows = tl.load(ids + pair), _rows(block, S)
+    expert, _ = expert_and_weight(find_choice(choice, pair // RULE.top_k, RULE), pair % RULE.top_k, RULE)
+    rows = _rows(block, S)
     pointers, scale_pointers = expert_rows(stack, expert, repeat_rows(rows, SEGMENTS), tl.constexpr(S.strides))
     x_rows = x + tl.full([SHORTEST_TILE], pair // S.pairs_per_row, tl.int32) * x_stride
     await_inputs(PDL)
@@ -169,18 +172,18 @@ def _described(x: Tensor, weight: Weight, sizes: Sizes) -> Any:
 
 def _multiply(
     x: Tensor,
-    groups: Groups | Tensor,
+    groups: Groups | Choice,
     weight: Weight,
     activation: Activation | None = None,
     interleaved: bool = False,
     deals: bool = False,
 ) -> Tensor:
-    """`groups` may be the ids themselves, to give each pair a tile. With `deals`, the result's columns are dealt."""
+    """`groups` may be the choice itself, to give each pair a tile. With `deals`, the result's columns are dealt."""
     is_lone = not isinstance(groups, Groups)
     if isinstance(groups, Groups):
         pairs, tokens = groups.pair_count, groups.pairs.shape[1]
     else:
-        pairs, tokens = groups.numel(), SHORTEST_TILE.value
+        pairs, tokens = groups.pairs, SHORTEST_TILE.value
     x, device = as_rows(x), hardware(x.device)
     out = torch.empty(pairs, weight.rows // (2 if activation else 1), dtype=x.dtype, device=x.device)
     value_bytes = max(x.element_size(), weight.data.element_size())  # Adapters may be wider than the tokens.
@@ -197,7 +200,7 @@ def _multiply(
         operands = *groups[:3], stack, _described(x, weight, sizes) if tokens >= TALL_TILE.value else None
         launch(_grouped_product, grid, x.device, x, *operands, out, x.stride(0), sizes, tokens, **options)
     else:
-        arguments = x, groups, stack, out, x.stride(0), sizes, tiling.splits
+        arguments = x, groups.tensors, stack, out, x.stride(0), groups.rule, sizes, tiling.splits
         launch(_lone_product, (blocks, pairs), x.device, *arguments, **options)
     return out
 
@@ -214,8 +217,7 @@ def grouped_product(
 
 def grouped_experts_triton(
     x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
+    choice: Choice,
     experts: ExpertWeights,
     extra: Tensor | None,
     logit: Tensor | None,
@@ -224,12 +226,12 @@ def grouped_experts_triton(
     scale: float,
 ) -> Tensor:
     count, is_dealt = len(experts.down.data), experts.down.format == "mxfp4"
-    groups: Groups | Tensor
+    groups: Groups | Choice
     if is_dealt:
-        groups = ids.contiguous() if is_sparse(ids, count) else group_pairs(ids, count, SHORTEST_TILE.value)
+        groups = choice if is_sparse(choice, count) else group_pairs(choice.tensors[0], count, SHORTEST_TILE.value)
         x = deal_columns(x, norm)
     else:
-        groups = group_pairs(ids, count)
+        groups = group_pairs(choice.tensors[0], count)
         x = x if norm is None else rms_norm_triton(x, norm)
     inner = _multiply(x, groups, experts.gate_up, experts.activation, experts.interleaved, deals=is_dealt)
-    return combine_triton(_multiply(inner, groups, experts.down), weights, extra, logit, residual, scale)
+    return combine_triton(_multiply(inner, groups, experts.down), choice, extra, logit, residual, scale)

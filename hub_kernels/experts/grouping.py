@@ -89,10 +89,9 @@ def group_pairs(ids: Tensor, experts: int, fewest_tokens: int = 16) -> Groups:
     )
     bounds = None
     if experts * pairs > MAX_SCANNED:
-        in_order, ids = ids.flatten().int().sort(stable=True)
-        bounds = torch.searchsorted(
-            in_order, torch.arange(experts + 1, dtype=torch.int32, device=device), out_int32=True
-        )
+        narrow = torch.int16 if experts < 1 << 14 else torch.int32  # The sort takes a pass for each byte.
+        in_order, ids = ids.flatten().to(narrow).sort(stable=True)
+        bounds = torch.searchsorted(in_order, torch.arange(experts + 1, dtype=narrow, device=device), out_int32=True)
         counts = bounds.diff()
     elif experts > MAX_SELF_COUNTED or pairs > BLOCK:
         launch(_count, (experts,), device, ids, counts, pairs, BLOCK)

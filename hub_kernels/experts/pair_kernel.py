@@ -13,26 +13,26 @@ from ..norm.kernel import as_rows, norm_operands
 from ..operands import ExpertWeights, Norm, SharedExpert
 from ..products import add_strip, empty_sums, first_strip, format_of, load_strip, load_vector, vector_product
 from .addressing import block_rows, expert_bias, expert_rows, gate_up_rows, stack_operands
+from .choice import Choice, expert_and_weight, find_choice
 from .combine_kernel import load_unrouted, shared_share
 from .tiling import down_tiling, gate_up_tiling, is_sparse
 
 MAX_SHARED_REREADS = 8  # Each token reads the shared expert again, from L2: the grids keep tokens together.
 
 
-def suits_pairs(ids: Tensor, experts: ExpertWeights) -> bool:
+def suits_pairs(choice: Choice, experts: ExpertWeights) -> bool:
     """Unpacking MXFP4 leaves no time to multiply without the tensor cores, so it always goes by tiles."""
-    has_contiguous_rows = experts.gate_up.data.stride(-1) == experts.down.data.stride(-1) == 1
-    return has_contiguous_rows and experts.down.format != "mxfp4" and is_sparse(ids, len(experts.down.data))
+    return experts.has_contiguous_rows and experts.down.format != "mxfp4" and is_sparse(choice, len(experts.down.data))
 
 
-def absorbs_shared(ids: Tensor, experts: ExpertWeights, shared: SharedExpert) -> bool:
+def absorbs_shared(choice: Choice, experts: ExpertWeights, shared: SharedExpert) -> bool:
     down = experts.down
     is_alike = all(
         weight.bias is None and weight.block == down.block and weight.data.dtype == down.data.dtype
         and weight.data.is_contiguous() and (weight.scales is None or weight.scales.dtype == down.scales.dtype)  # type: ignore[union-attr]
         for weight in (shared.gate, shared.up, shared.down, experts.gate_up, down)
     )  # fmt: skip
-    return is_alike and shared.down.data.shape == down.data.shape[1:] and len(ids) <= MAX_SHARED_REREADS
+    return is_alike and shared.down.data.shape == down.data.shape[1:] and choice.tokens <= MAX_SHARED_REREADS
 
 
 @triton.jit
@@ -49,14 +49,14 @@ def _choose(condition: tl.tensor, pointers: tl.tuple, others: tl.tuple) -> tl.tu
 @triton.jit
 def _gate_up(
     x: tl.tensor,
-    ids: tl.tensor,
+    choice: tl.tuple,
     stack: tl.tuple,
     shared: tl.tuple,
     norm: tl.tuple,
     inner: tl.tensor,
     x_stride: int,
     STRIDES: tl.constexpr,
-    TOP_K: tl.constexpr,
+    RULE: tl.constexpr,
     SLOTS: tl.constexpr,
     K: tl.constexpr,
     INNER: tl.constexpr,
@@ -77,10 +77,10 @@ def _gate_up(
         if token + slot == 0:  # Memory is idle while the router chooses, and the shared expert is sure to be read.
             prefetch_rows(own[0], K * own[0].dtype.element_ty.primitive_bitwidth // 8, PDL)
     await_inputs(PDL)
-    expert = tl.load(ids + token * TOP_K + tl.minimum(slot, TOP_K - 1))
+    expert, _ = expert_and_weight(find_choice(choice, token, RULE), tl.minimum(slot, RULE.top_k - 1), RULE)
     pointers = expert_rows(stack, expert, rows, STRIDES)
     if shared is not None:
-        pointers = _choose(slot == TOP_K, own, pointers)
+        pointers = _choose(slot == RULE.top_k, own, pointers)
     bias = expert_bias(stack, expert, rows, STRIDES)
     strip = first_strip(pointers[0], pointers[1], norm, K, BK, FORMAT)
     result = vector_product(x + token * x_stride, strip, pointers[0], pointers[1], norm, K, BK, FORMAT) + bias
@@ -92,8 +92,7 @@ def _gate_up(
 @triton.jit
 def _down(
     inner: tl.tensor,
-    ids: tl.tensor,
-    weights: tl.tensor,
+    choice: tl.tuple,
     stack: tl.tuple,
     shared: tl.tuple,
     extra: tl.tensor,
@@ -102,7 +101,7 @@ def _down(
     out: tl.tensor,
     scale: float,
     STRIDES: tl.constexpr,
-    TOP_K: tl.constexpr,
+    RULE: tl.constexpr,
     SLOTS: tl.constexpr,
     K: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -117,9 +116,10 @@ def _down(
     matrices: tl.tuple = ()
     strips: tl.tuple = ()
     shares: tl.tuple = ()
+    found = find_choice(choice, token, RULE)
     for slot in tl.static_range(SLOTS):
-        if slot < TOP_K:
-            expert, share = tl.load(ids + token * TOP_K + slot), tl.load(weights + token * TOP_K + slot)
+        if slot < RULE.top_k:
+            expert, share = expert_and_weight(found, slot, RULE)
             pointers = expert_rows(stack, expert, rows, STRIDES)
             bias += share * expert_bias(stack, expert, rows, STRIDES)
         else:
@@ -151,8 +151,7 @@ def _down(
 
 def pair_experts_triton(
     x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
+    choice: Choice,
     experts: ExpertWeights,
     shared: SharedExpert | None,
     extra: Tensor | None,
@@ -161,14 +160,14 @@ def pair_experts_triton(
     scale: float,
 ) -> Tensor:
     """`extra` is the shared expert's output, if it has been computed apart."""
-    x, ids, weights, device = as_rows(x), ids.contiguous(), weights.float().contiguous(), x.device
-    (tokens, top_k), width, inner_size = ids.shape, x.shape[1], experts.down.columns
+    x, (chosen, rule), device = as_rows(x), choice, x.device
+    (tokens, width), inner_size = x.shape, experts.down.columns
     absorbed = None
     if shared is not None and extra is None:
         absorbed = tuple(part for w in shared[:3] for part in (w.data, w.data if w.scales is None else w.scales))
     logit = None if shared is None or shared.logit is None else (shared.logit, shared.logit.stride(0))
     residual = None if residual is None else residual.contiguous()
-    slots = top_k + (absorbed is not None)
+    slots = rule.top_k + (absorbed is not None)
     inner = torch.empty(tokens, slots, inner_size, dtype=x.dtype, device=device)
     out = torch.empty(tokens, width, dtype=x.dtype if residual is None else residual.dtype, device=device)
 
@@ -176,7 +175,7 @@ def pair_experts_triton(
     tiling = gate_up_tiling(experts.gate_up.format, width, tokens == 1, hardware(device))
     launch(
         _gate_up, (ceil_div(2 * inner_size, tiling.rows), tokens, slots), device,
-        x, ids, stack, absorbed, norm_operands(norm), inner, x.stride(0), strides, top_k, slots, width, inner_size,
+        x, chosen, stack, absorbed, norm_operands(norm), inner, x.stride(0), strides, rule, slots, width, inner_size,
         experts.interleaved, tuple(experts.activation), format_of(experts.gate_up), tiling.rows, tiling.depth,
         num_warps=tiling.warps,
     )  # fmt: skip
@@ -184,8 +183,8 @@ def pair_experts_triton(
     tiling = down_tiling(experts.down.format, inner_size, slots, hardware(device))
     launch(
         _down, (tokens, ceil_div(width, tiling.rows)), device,
-        inner, ids, weights, stack, absorbed, extra, logit, residual, out, float(scale),
-        strides, top_k, slots, inner_size, width, format_of(experts.down), tiling.rows, tiling.depth,
+        inner, chosen, stack, absorbed, extra, logit, residual, out, float(scale),
+        strides, rule, slots, inner_size, width, format_of(experts.down), tiling.rows, tiling.depth,
         num_warps=tiling.warps,
     )  # fmt: skip
     return out

@@ -1,14 +1,13 @@
 """How expert products are cut into programs. The rules come from `benchmarks/tune_kernels.py` on an H100."""
 
-from torch import Tensor
-
 from ..launch import Hardware, power_of_two
 from ..products import Tiling
+from .choice import Choice
 
 
-def is_sparse(ids: Tensor, experts: int) -> bool:
+def is_sparse(choice: Choice, experts: int) -> bool:
     """Whether so few tokens would share an expert that sorting them would not pay."""
-    return len(ids) == 1 or 4 * ids.numel() <= experts
+    return choice.tokens == 1 or 4 * choice.pairs <= experts
 
 
 def gate_up_tiling(weight_format: str, columns: int, is_lone: bool, hardware: Hardware) -> Tiling:
@@ -19,7 +18,7 @@ def gate_up_tiling(weight_format: str, columns: int, is_lone: bool, hardware: Ha
     if weight_format == "fp8":
         return Tiling(4, min(whole, 2048), warps=1 if is_lone else 4)
     if is_lone:
-        return Tiling(8, min(whole, 256), warps=1) if columns % 512 else Tiling(8, min(whole, 512), warps=2)
+        return Tiling(16, min(whole, 256), warps=1) if columns % 512 else Tiling(8, min(whole, 512), warps=2)
     return Tiling(4, min(whole, 2048))
 
 

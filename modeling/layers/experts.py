@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...hub_kernels.experts.op import routed_experts
+from ...hub_kernels.experts.op import route_to_experts, routed_experts
 from ...hub_kernels.hub.experts import hub_experts
 from ...hub_kernels.norm.op import rms_norm
 from ...hub_kernels.operands import Activation, ExpertWeights, Routing, SharedExpert, Weight
@@ -136,12 +136,14 @@ class Mixture(Branch):
         logits, *gate = apply_linears(x, [router] if shared_gate is None else [router, shared_gate], fused.norm)
         if tokens.router_logits is not None:
             tokens.router_logits.append(logits)
-        ids, weights = route(logits, getattr(router, "base_layer", router).routing, choice_bias)
+        scores = logits, getattr(router, "base_layer", router).routing, choice_bias
 
-        operand = fusable_operand(experts, x)
-        if operand is None and is_only_offloaded(experts) and ids.numel() <= experts_at_once(experts):
-            experts, ids = fetch_chosen(experts, ids)
-            operand = fusable_operand(experts, x)
+        operand = in_place = fusable_operand(experts, x)
+        if in_place is None:
+            ids, weights = route(*scores)
+            if is_only_offloaded(experts) and ids.numel() <= experts_at_once(experts):
+                experts, ids = fetch_chosen(experts, ids)
+                operand = fusable_operand(experts, x)
         shared_operand = None
         if operand is not None and shared is not None and is_plain(shared, GatedMLP):
             if matrices := weights_of([shared.gate_proj, shared.up_proj, shared.down_proj], x):
@@ -150,7 +152,9 @@ class Mixture(Branch):
             extra = shared(rms_norm(x, fused.norm))
             residual = add_scaled(residual, torch.sigmoid(gate[0]) * extra if gate else extra, fused.scale)
 
-        if operand is not None:
+        if in_place is not None:
+            out = route_to_experts(x, scores, in_place, shared_operand, fused.norm, residual, fused.scale)
+        elif operand is not None:
             out = routed_experts(x, ids, weights, operand, shared_operand, fused.norm, residual, fused.scale)
         else:
             out = add_scaled(residual, experts(rms_norm(x, fused.norm), ids, weights).to(x.device), fused.scale)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fleetlm.hub_kernels.activation.op import activate
-from fleetlm.hub_kernels.experts.op import routed_experts
+from fleetlm.hub_kernels.experts.op import route_to_experts, routed_experts
 from fleetlm.hub_kernels.norm.op import rms_norm
 from fleetlm.hub_kernels.operands import Activation, ExpertWeights, Norm, Rotation, Routing, SharedExpert, Weight
 from fleetlm.hub_kernels.projection.op import project, project_gated, project_onto
@@ -117,3 +117,7 @@ def test_experts(check, randn, tokens, kind):
     weights, ids = randn(tokens, count).float().topk(2)
     x, norm = randn(tokens, width), Norm(randn(width), 1e-5)
     check(routed_experts, x, ids, weights, experts, shared, norm, randn(tokens, width), 0.7)
+    if tokens == 1:  # The kernels then choose the experts themselves.
+        logits = (randn(1, count).float().argsort(-1) / 2 - 1).to(x.dtype)
+        for scores in ((logits, Routing(2), None), (logits, Routing(3, True, True, 2.5), randn(count).float())):
+            check(route_to_experts, x, scores, experts, shared, norm, randn(tokens, width), 0.7)
