@@ -31,9 +31,9 @@ def generate(model: Any, prompt: torch.Tensor, tokens: int, **options: Any) -> t
 def extra_seconds(run: Callable[[int], Any], tokens: int) -> float:
     """What `tokens` further tokens add to a call that makes one. Short runs are repeated for a median."""
     seconds(lambda: run(3), 2)  # compiles and captures
+    warm_up = seconds(lambda: run(tokens + 1))  # A cache that grows is captured again.
     first = seconds(lambda: run(1), 3)
-    whole = seconds(lambda: run(tokens + 1))
-    return (whole if whole > 1 else seconds(lambda: run(tokens + 1), 1 if whole > 0.5 else 3)) - first
+    return seconds(lambda: run(tokens + 1), 1 if warm_up > 0.5 else 3) - first
 
 
 def decode_rate(model: Any, prompt: torch.Tensor, tokens: int, **options: Any) -> float:

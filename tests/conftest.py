@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -27,3 +28,27 @@ def kernel_device(monkeypatch):
         return torch.device("cuda")
     speed_up(monkeypatch)
     return torch.device("cpu")
+
+
+class Rerunning:
+    """Stands in for CUDA graphs on a CPU."""
+
+    memory_budget = 1 << 30
+
+    def capture(self, work):
+        return type("Graph", (), {"replay": staticmethod(work)})
+
+
+@pytest.fixture
+def graphs_anywhere(monkeypatch):
+    """The device to use, on which models then keep graphs."""
+    from fleetlm.modeling.generation import capture  # Only now: importing it may import Triton.
+
+    if torch.cuda.is_available():
+        return "cuda"
+    monkeypatch.setattr(capture, "device_obstacle", lambda *_: None)
+    monkeypatch.setattr(capture, "waits_for_host", lambda choices: None)
+    monkeypatch.setattr(capture, "GraphRecorder", lambda device: Rerunning())
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device=None: SimpleNamespace(cuda_stream=0))
+    return "cpu"

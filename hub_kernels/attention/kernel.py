@@ -1,5 +1,7 @@
 """Flash attention over key ranges."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -8,22 +10,54 @@ from ..launch import Hardware, await_inputs, ceil_div, hardware, launch, power_o
 from ..operands import Sinks
 from ..rotary.kernel import with_contiguous_heads
 from .ranges import KeyRanges
+from .reference import Keys, joined_keys
 from .tiles import LOG2_E, AttentionTiling, attend_sinks, attend_tile, empty_state, head_tiles, load_channels, load_head
+
+
+@triton.jit
+def _heads(x: tl.tuple, tokens: tl.tensor, head: int) -> tl.tensor:
+    return x[0] + head * x[2] + tokens.to(tl.int64) * x[1]
+
+
+@triton.jit
+def _load_tile(
+    k: tl.tuple,
+    v: tl.tuple,
+    start: tl.tensor,
+    lanes: tl.tensor,
+    group: int,
+    is_there: tl.tensor,
+    D: tl.constexpr,
+    D1: tl.constexpr,
+    D2: tl.constexpr,
+    DV: tl.constexpr,
+    BV: tl.constexpr,
+) -> tl.tuple:
+    start = start.to(tl.int64)
+    key: tl.tuple = (load_channels(_heads(k[0], lanes, group) + start * k[0][1], is_there, 0, D1, D),)
+    if D2 > 0:
+        key += (load_channels(_heads(k[1], lanes, group) + start * k[1][1], is_there, 0, D2, D - D1),)
+    return key, load_channels(_heads(v, lanes, group) + start * v[1], is_there, 0, BV, DV)
+
+
+@triton.jit
+def _copy_tile(x: tl.tensor_descriptor, start: int, group: int) -> tl.tensor:
+    return tl.reshape(x.load([start, group, 0]), [x.block_shape[0], x.block_shape[2]])
 
 
 @triton.jit(do_not_specialize=["query_count"])
 def _attend(
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    k_tiles: tl.tensor_descriptor,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
     v_tiles: tl.tensor_descriptor,
+    k_tiles: tl.tensor_descriptor,
+    tail_tiles: tl.tensor_descriptor,
     sinks: tl.tuple,
     firsts: tl.tensor,
     ends: tl.tensor,
     out: tl.tensor,
     log_sums: tl.tensor,
-    strides: tl.tuple,
     query_count: int,
     scale: float,
     HEADS: tl.constexpr,
@@ -38,6 +72,7 @@ def _attend(
     BN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """`q`, `v` and each of the key's one or two parts are `strided`."""
     head = tl.program_id(0) % HEADS
     group = head // (HEADS // GROUPS)
     block = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS  # Late queries see most keys, so they start first.
@@ -46,7 +81,7 @@ def _attend(
     scale *= LOG2_E
     await_inputs(PDL)
     first, end = tl.load(firsts + queries), tl.load(ends + queries)
-    query = load_head(q + queries.to(tl.int64) * strides[0] + head * strides[1], None, D, D1, D2)
+    query = load_head(_heads(q, queries, head), None, D, D1, D2)
     state = empty_state(BM, BV)
     state = attend_sinks(state, query, sinks, head + queries * 0, group, scale, SINK_KEYS, GROUPS, D, D1, D2, DV, BN)
 
@@ -56,21 +91,20 @@ def _attend(
     inner = tl.minimum(tl.cdiv(tl.max(first) - origin, BN), tiles)
     outer = tl.maximum(tl.maximum(tl.min(end) - origin, 0) // BN, inner)
     lanes = tl.arange(0, BN)
-    k_rows, v_rows = k + group * strides[3] + lanes * strides[2], v + group * strides[5] + lanes * strides[4]
     for tile in range(inner, outer):
         start = origin + tile * BN
-        if k_tiles is None:
-            key = load_head(k_rows + start.to(tl.int64) * strides[2], None, D, D1, D2)
-            value = load_channels(v_rows + start.to(tl.int64) * strides[4], None, 0, BV, DV)
+        if v_tiles is None:
+            key, value = _load_tile(k, v, start, lanes, group, None, D, D1, D2, DV, BV)
         else:
-            key = (tl.reshape(k_tiles.load([start, group, 0]), [BN, D1]),)
-            value = tl.reshape(v_tiles.load([start, group, 0]), [BN, BV])
+            key = (_copy_tile(k_tiles, start, group),)
+            if D2 > 0:
+                key += (_copy_tile(tail_tiles, start, group % tail_tiles.shape[1]),)
+            value = _copy_tile(v_tiles, start, group)
         state = attend_tile(state, query, key, value, None, scale)
     for edge in range(0, tiles - (outer - inner)):
         position = origin + tl.where(edge < inner, edge, edge + outer - inner) * BN
         keys = position + lanes
-        key = load_head(k_rows + position.to(tl.int64) * strides[2], keys < stop, D, D1, D2)
-        value = load_channels(v_rows + position.to(tl.int64) * strides[4], keys < stop, 0, BV, DV)
+        key, value = _load_tile(k, v, position, lanes, group, keys < stop, D, D1, D2, DV, BV)
         visible = (first[:, None] <= keys[None, :]) & (keys[None, :] < end[:, None])
         state = attend_tile(state, query, key, value, visible, scale)
 
@@ -102,24 +136,30 @@ def sink_operands(sinks: Sinks, dtype: torch.dtype) -> tuple[tuple, int]:
     return (sinks.logits, sinks.keys.to(dtype).contiguous(), sinks.values.to(dtype).contiguous()), len(sinks.keys)
 
 
+def strided(x: Tensor) -> tuple[Tensor, int, int]:
+    """[N, heads, size] as (pointer, token stride, head stride). A lone head serves every index."""
+    x = with_contiguous_heads(x)
+    return x, x.stride(0), x.stride(1) if x.shape[1] > 1 else 0
+
+
 def attention_triton(
-    q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, scale: float, sinks: Sinks, log_sums: Tensor | None = None
+    q: Tensor, k: Keys, v: Tensor, ranges: KeyRanges, scale: float, sinks: Sinks, log_sums: Tensor | None = None
 ) -> Tensor:
     """Fills the float32 `log_sums` [N, H], if given, with each softmax's log2 of its denominator."""
-    q, k, v = map(with_contiguous_heads, (q, k, v))
     (count, heads, size), value_size = q.shape, v.shape[-1]
     out = torch.empty(count, heads, value_size, dtype=q.dtype, device=q.device)
     parts, value_tile = head_tiles(size), power_of_two(value_size, 16)
     queries, keys, warps, stages, _ = attention_tiling((sum(parts) + value_tile) * q.element_size(), hardware(q.device))
     sink_tensors, sink_keys = sink_operands(sinks, q.dtype)
-    tiles = None, None
-    if not parts[1] and are_describable(k, v):
-        tiles = describe(k, keys, 1, parts[0]), describe(v, keys, 1, value_tile)
+    if isinstance(k, Tensor) or k[0].shape[-1] != parts[0]:
+        k = joined_keys(k).split_with_sizes([parts[0], size - parts[0]] if parts[1] else [size], dim=-1)
+    described: list[Any] = [None] * 3  # Triton 3.6 cannot launch with descriptors inside a tuple.
+    if are_describable(v, *k):
+        described[: 1 + len(k)] = map(lambda x, width: describe(x, keys, 1, width), (v, *k), (value_tile, *parts))
     launch(
         _attend, (ceil_div(count, queries) * heads,), q.device,
-        q, k, v, *tiles, sink_tensors, ranges.first, ranges.end, out, log_sums,
-        (*q.stride()[:2], *k.stride()[:2], *v.stride()[:2]), count, float(scale),
-        heads, k.shape[1], sink_keys, size, *parts, value_size, value_tile, queries, keys,
-        num_warps=warps, num_stages=stages,
+        strided(q), tuple(map(strided, k)), strided(v), *described, sink_tensors, ranges.first,
+        ranges.end, out, log_sums, count, float(scale), heads, v.shape[1], sink_keys, size, *parts,
+        value_size, value_tile, queries, keys, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return out

@@ -1,26 +1,26 @@
 import torch
 from torch import Tensor
 
-from ..backend import needs_gradient, use_triton
+from ..backend import needs_gradient, tensors_in, use_triton
 from ..dtypes import product_dtype
 from ..operands import NO_SINKS, Sinks
 from .ranges import KeyRanges
-from .reference import attention_reference
+from .reference import Keys, attention_reference, joined_keys
 
 MAX_HEAD_SIZE = 256
 
 
 @torch.compiler.disable
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, scale: float, sinks: Sinks = NO_SINKS, dropout: float = 0.0
+    q: Tensor, k: Keys, v: Tensor, ranges: KeyRanges, scale: float, sinks: Sinks = NO_SINKS, dropout: float = 0.0
 ) -> Tensor:
     """Attention of q [N, H, d] over k [M, G, d] and v [M, G, value size]; returns [N, H, value size].
 
     A query that sees neither a key nor a sink key gives zero.
     """
     dtype = product_dtype(q)
-    if not q.dtype == k.dtype == v.dtype == dtype:
-        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    if any(x.dtype != dtype for x in tensors_in((q, k, v))):
+        q, k, v = q.to(dtype), joined_keys(k).to(dtype), v.to(dtype)
     trains = needs_gradient(q, k, v, sinks)
     declined = None
     if dropout:
@@ -32,6 +32,6 @@ def attention(
         from .kernel import attention_triton
 
         if trains:
-            return DifferentiableAttention.apply(q, k, v, *sinks, ranges, scale)
+            return DifferentiableAttention.apply(q, joined_keys(k), v, *sinks, ranges, scale)
         return attention_triton(q, k, v, ranges, scale, sinks)
-    return attention_reference(q, k, v, ranges, scale, sinks, dropout)
+    return attention_reference(q, joined_keys(k), v, ranges, scale, sinks, dropout)

@@ -7,6 +7,12 @@ from .ranges import KeyRanges
 
 QUERY_CHUNK = 256  # Keeps the mask and the scores linear in the length.
 
+Keys = Tensor | tuple[Tensor, ...]  # [M, G, d], or each head's first channels and the rest [M, 1, r] that all share
+
+
+def joined_keys(k: Keys) -> Tensor:
+    return k if isinstance(k, Tensor) else torch.cat([k[0], k[1].expand(-1, k[0].shape[1], -1)], dim=-1)
+
 
 def masked_attention(
     q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float, sinks: Sinks, dropout: float = 0.0

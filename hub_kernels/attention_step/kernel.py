@@ -8,7 +8,7 @@ capacity, so equal requests give equal bits.
 import torch
 from torch import Tensor
 
-from ..attention.kernel import sink_operands
+from ..attention.kernel import sink_operands, strided
 from ..attention.tiles import (
     LOG2_E,
     NO_SCORE,
@@ -22,7 +22,7 @@ from ..attention.tiles import (
 )
 from ..launch import Hardware, await_inputs, ceil_div, hardware, launch, power_of_two, tl, triton
 from ..norm.kernel import norm_operands
-from ..rotary.kernel import load_rotated, rotation_operands, with_contiguous_heads
+from ..rotary.kernel import load_rotated, rotation_operands
 from .inputs import AttentionStep
 
 MAX_SPLITS = 64
@@ -232,13 +232,6 @@ def step_tiling(
     return AttentionTiling(heads, keys, 4 if head_bytes <= 640 else 8, stages, splits)
 
 
-def _strided(x: Tensor | None) -> tuple | None:
-    if x is None:
-        return None
-    x = with_contiguous_heads(x)
-    return x, x.stride(0), x.stride(1)
-
-
 def attention_step_triton(step: AttentionStep) -> Tensor:
     (count, heads, size), (rows, groups, capacity, _) = step.q.shape, step.keys.shape
     device, dtype, value_size, tokens = step.q.device, step.keys.dtype, step.value_size, count // rows
@@ -256,8 +249,8 @@ def attention_step_triton(step: AttentionStep) -> Tensor:
         statistics = torch.empty(count, heads, splits, dtype=torch.float32, device=device)
     tables, layout = rotation_operands(step.rotation, size)
     sinks, sink_keys = sink_operands(step.sinks, dtype)
-    q, k, v = (_strided(x.to(dtype)) for x in (step.q, step.k, step.k if step.v is None else step.v))
-    gate = _strided(step.gate)
+    q, k, v = (strided(x.to(dtype)) for x in (step.q, step.k, step.k if step.v is None else step.v))
+    gate = None if step.gate is None else strided(step.gate)
     launch(
         _attend_step, (count, groups * ceil_div(per_group, head_block), splits), device,
         q, k, v, gate, step.keys, step.values, step.lengths, tables, norm_operands(step.q_norm),

@@ -6,13 +6,13 @@ What passes between kernels is laid out [chunks, heads, rows, columns] in whole 
 import functools
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..launch import dot, power_of_two, tl, triton
 from ..operands import DeltaWeights
 from ..upload import upload
+from .inputs import Chunks, chunk_size, chunk_tables
 
 
 class Sizes(NamedTuple):
@@ -29,27 +29,16 @@ class Sizes(NamedTuple):
     chunk: int
 
 
-class Chunks(NamedTuple):
-    places: Tensor  # int32 [chunks, 4]: sequence, its first token, its length, and where in it the chunk begins
-    bounds: Tensor  # int32 [sequences + 1]: each sequence's first chunk
-
-
 def sizes_of(weights: DeltaWeights, state: Tensor, dtype: torch.dtype) -> Sizes:
     heads, key_size, value_size = state.shape[1:]
     tiles = power_of_two(key_size, 16), power_of_two(value_size, 16)
     channels, taps = weights.conv.shape
-    chunk = 32 if dtype == torch.float32 else 64  # Float32 tiles take twice the shared memory.
-    return Sizes(weights.key_heads, heads, key_size, value_size, *tiles, taps, channels, chunk)
+    return Sizes(weights.key_heads, heads, key_size, value_size, *tiles, taps, channels, chunk_size(dtype))
 
 
 @functools.lru_cache(maxsize=16)  # All layers of a forward ask for the same.
 def cut_into_chunks(counts: tuple[int, ...], chunk: int, device: torch.device) -> Chunks:
-    lengths = np.array(counts, dtype=np.int64)
-    bounds = np.concatenate([[0], np.cumsum(-(-lengths // chunk))])
-    owner = np.repeat(np.arange(len(lengths)), np.diff(bounds))
-    begins = (np.arange(len(owner)) - bounds[owner]) * chunk
-    places = np.stack([owner, (np.cumsum(lengths) - lengths)[owner], lengths[owner], begins], axis=1)
-    return Chunks(*(upload(x.astype(np.int32), device) for x in (places, bounds)))
+    return Chunks(*(upload(x, device) for x in chunk_tables(counts, chunk)))
 
 
 @triton.jit

@@ -1,9 +1,10 @@
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..backend import needs_gradient, use_triton
 from ..operands import DeltaWeights
-from .inputs import DeltaInputs
+from .inputs import Chunks, DeltaInputs
 from .reference import delta_scan_reference, delta_step_reference
 
 MAX_HEAD_SIZE = 128  # A program keeps one head's state in registers.
@@ -15,12 +16,19 @@ def _obstacle(state: Tensor) -> str | None:
 
 @torch.compiler.disable
 def delta_scan(
-    inputs: DeltaInputs, weights: DeltaWeights, counts: list[int], history: Tensor, state: Tensor
+    inputs: DeltaInputs,
+    weights: DeltaWeights,
+    counts: list[int],
+    history: Tensor,
+    state: Tensor,
+    chunks: Chunks | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Runs S sequences of `counts` tokens each, laid end to end.
 
     They continue from `history` [S, taps - 1, channels], the convolution's last inputs, and from the float32
     `state` [S, value heads, key size, value size]. Returns the output, shaped like `inputs.z`, and the new state.
+
+    A graph for inference passes `chunks` that it keeps up to date. Tokens may then be left over, and give zero.
     """
     if use_triton("delta_scan", *inputs, weights, history, state, declined=_obstacle(state), backward=True):
         from .backward import DifferentiableScan
@@ -29,8 +37,11 @@ def delta_scan(
         if needs_gradient(inputs, weights, history, state):
             settings = weights.eps, weights.key_heads, counts
             return DifferentiableScan.apply(settings, *inputs, *weights[:4], history, state)
-        return delta_scan_triton(inputs, weights, counts, history, state)
-    return delta_scan_reference(inputs, weights, counts, history, state)
+        return delta_scan_triton(inputs, weights, counts, history, state, chunks)
+    if chunks is None:
+        return delta_scan_reference(inputs, weights, counts, history, state)
+    out, state = delta_scan_reference(DeltaInputs(*(x[: sum(counts)] for x in inputs)), weights, counts, history, state)
+    return F.pad(out, (0, 0, 0, len(inputs.z) - len(out))), state
 
 
 @torch.compiler.disable

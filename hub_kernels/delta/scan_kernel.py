@@ -14,7 +14,6 @@ from torch import Tensor
 from ..launch import await_inputs, dot, hardware, launch, tl, triton
 from ..operands import DeltaWeights
 from .chunks import (
-    Chunks,
     Sizes,
     chunk_and_head,
     cut_into_chunks,
@@ -29,7 +28,7 @@ from .chunks import (
     strip_at,
     tile_at,
 )
-from .inputs import DeltaInputs
+from .inputs import Chunks, DeltaInputs
 from .mix_kernel import mix
 
 CARRY_WIDTH = 32  # Value channels per program: one sequence of 32 heads then fills an H100.
@@ -174,7 +173,14 @@ class Scan(NamedTuple):
     chunks: Chunks
 
 
-def plan_scan(inputs: DeltaInputs, weights: DeltaWeights, counts: list[int], history: Tensor, state: Tensor) -> Scan:
+def plan_scan(
+    inputs: DeltaInputs,
+    weights: DeltaWeights,
+    counts: list[int],
+    history: Tensor,
+    state: Tensor,
+    chunks: Chunks | None = None,
+) -> Scan:
     qkv, z, a, b = inputs
     sizes = sizes_of(weights, state, qkv.dtype)
     return Scan(
@@ -182,7 +188,7 @@ def plan_scan(inputs: DeltaInputs, weights: DeltaWeights, counts: list[int], his
         (a, a.stride(0), b, b.stride(0), weights.a_log, weights.dt_bias),
         (z, z.stride(0), weights.norm, float(weights.eps)),
         sizes,
-        cut_into_chunks(tuple(counts), sizes.chunk, qkv.device),
+        chunks or cut_into_chunks(tuple(counts), sizes.chunk, qkv.device),
     )
 
 
@@ -214,10 +220,16 @@ def fill_tiles(scan: Scan, state: Tensor) -> tuple[Tiles, Tensor]:
 
 
 def delta_scan_triton(
-    inputs: DeltaInputs, weights: DeltaWeights, counts: list[int], history: Tensor, state: Tensor
+    inputs: DeltaInputs,
+    weights: DeltaWeights,
+    counts: list[int],
+    history: Tensor,
+    state: Tensor,
+    chunks: Chunks | None = None,
 ) -> tuple[Tensor, Tensor]:
-    scan = plan_scan(inputs, weights, counts, history, state)
+    scan = plan_scan(inputs, weights, counts, history, state, chunks)
     tiles, final = fill_tiles(scan, state)
-    out, places = inputs.z.new_empty(inputs.z.shape), scan.chunks.places
+    z, places = inputs.z, scan.chunks.places
+    out = z.new_empty(z.shape) if chunks is None else z.new_zeros(z.shape)
     launch(_read, (len(places) * scan.sizes.heads,), out.device, scan.closing, places, tiles, out, scan.sizes)
     return out, final

@@ -13,7 +13,7 @@ from ..operands import Activation, Weight
 from ..products import load_residual
 
 TOKENS, ROWS, DEPTH = 128, 256, 64  # of a tile; gate and up share its rows
-BAND = 8  # tiles of tokens that run side by side, and so share the weights in L2
+BAND = 16  # tiles of tokens that run side by side, and so share the weights in L2
 # cuBLAS fits its tiles to the GPU, which pays where these would leave processors idle in the last wave.
 MIN_WAVES, MIN_FILL = 3, 0.92
 

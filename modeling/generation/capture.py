@@ -2,7 +2,9 @@
 
 import functools
 import gc
+import operator
 import threading
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -19,7 +21,7 @@ OWN_PACKAGE = __name__.rsplit(".", 1)[0].removesuffix(".modeling.generation")
 CAPTURABLE_PACKAGES = (f"{OWN_PACKAGE}.", "torch.nn.modules.", "peft.tuners.lora.layer", "peft.utils.other")
 ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
 # The references of these ops read device values on the host, which a graph cannot do.
-SYNCHRONISING_OPS = ("attention", "attention_step", "delta_step", "experts", "sampling")
+SYNCHRONISING_OPS = ("attention", "attention_step", "delta_scan", "delta_step", "experts", "sampling")
 IDLE_MEMORY_SHARE = 0.03  # of the device, for the buffers that one store keeps between calls
 
 # PyTorch refuses random numbers on the GPU while any thread captures, so drawing them takes this too.
@@ -46,20 +48,20 @@ def runs_other_code(module: nn.Module) -> bool:
     return is_intercepted(module) or not type(module).forward.__module__.startswith(CAPTURABLE_PACKAGES)
 
 
-def device_obstacle(weight: torch.Tensor, allows_autocast: bool = False) -> str | None:
+def device_obstacle(weight: torch.Tensor, trains: bool = False) -> str | None:
     if weight.is_meta:
         return "the model is offloaded"
     if reason := triton_obstacle(weight):
         return reason
     if not weight.is_cuda:
         return "the model is not on a CUDA device"
-    return "autocast is on" if is_autocast(weight) and not allows_autocast else None
+    return "autocast is on" if is_autocast(weight) and not trains else None
 
 
-def capture_obstacle(model: Any, allows_autocast: bool = False) -> str | None:
+def capture_obstacle(model: Any, trains: bool = False) -> str | None:
     """Why replaying a graph would not do what calling the model does, or None."""
     weight = next(model.parameters())
-    if reason := device_obstacle(weight, allows_autocast):
+    if reason := device_obstacle(weight, trains):
         return reason
     if getattr(model.config, "distributed_config", None) is not None:
         return "the model is spread over several processes"
@@ -67,8 +69,7 @@ def capture_obstacle(model: Any, allows_autocast: bool = False) -> str | None:
         kind = type(module)
         if runs_other_code(module):
             return f"a {kind.__name__} is hooked, offloaded, compiled or not known to be safe in a graph"
-        # Graphs may share one random state, which the start of a capture overwrites while others still run.
-        dropout = getattr(module, "p" if kind is nn.Dropout else "attention_dropout", None)
+        dropout = getattr(module, "p" if kind is nn.Dropout and not trains else "attention_dropout", None)
         if module.training and dropout:
             return "dropout is active in training mode"
         for parameter in module._parameters.values():
@@ -100,6 +101,21 @@ def fingerprint(model: Any) -> list[Hashable]:
     return parts
 
 
+class WeightMemory:
+    """Watches the memory that holds a model's weights now, without keeping it alive."""
+
+    def __init__(self, model: nn.Module) -> None:
+        weights = (weight for module in text_modules(model) for weight in module.parameters(recurse=False))
+        self._storages = [weakref.ref(weight.untyped_storage()) for weight in weights]
+        self._addresses = self._present_addresses()
+
+    def _present_addresses(self) -> list[int | None]:
+        return [None if storage is None else storage.data_ptr() for storage in map(operator.call, self._storages)]
+
+    def is_there(self) -> bool:
+        return self._present_addresses() == self._addresses
+
+
 def waits_for_host(choices: dict[str, str]) -> str | None:
     """The op, if any, whose recorded choice rules out a graph."""
     return next((op for op in SYNCHRONISING_OPS if choices.get(op, "triton") != "triton"), None)
@@ -127,6 +143,9 @@ class GraphRecorder:
             torch.cuda.current_blas_handle()  # A thread cannot make its first one during a capture.
             was_collecting = gc.isenabled()
             gc.disable()  # Freeing another graph in the middle would invalidate the capture.
+            # All graphs may share one random state, which `capture_begin` overwrites: no replay may overlap that.
+            replay_stream = torch.cuda.current_stream()
+            self.stream.wait_stream(replay_stream)
             try:
                 with torch.cuda.stream(self.stream):
                     pool = self._first.pool() if self._first else None
@@ -136,6 +155,7 @@ class GraphRecorder:
                         work()
                     finally:
                         graph.capture_end()
+                replay_stream.wait_stream(self.stream)
             finally:
                 if was_collecting:
                     gc.enable()
@@ -168,7 +188,7 @@ class Replayable:
 class GraphStore:
     """Holds a model's graphs and forgets them when the model changes. It does not refer to the model."""
 
-    follows_autocast = False  # Whether it keeps separate graphs for autocast.
+    trains = False  # Whether its graphs take account of dropout and autocast.
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -183,22 +203,32 @@ class GraphStore:
             self.recorders: dict[int, GraphRecorder] = {}
             self._fingerprint: list[Hashable] = []
             self._obstacle: str | None = None
+            self._memory: WeightMemory | None = None
 
-    def recorder_for(self, model: nn.Module) -> GraphRecorder | None:
-        """The recorder for the current stream, or None if this call cannot use graphs."""
+    def recorder_for(self, model: nn.Module, may_be_stale: bool = False) -> GraphRecorder | None:
+        """The recorder for the current stream, or None if this call cannot use graphs.
+
+        With `may_be_stale` the answer is quick, and says only that its graphs read no freed memory.
+        """
         weight = next(model.parameters(), None)  # A replica under `DataParallel` has none.
-        if weight is None or device_obstacle(weight, self.follows_autocast):
+        if weight is None or device_obstacle(weight, self.trains):
             return None
         if is_recording_choices() or torch.cuda.is_current_stream_capturing():
             return None
-        current, stream = fingerprint(model), torch.cuda.current_stream(weight.device).cuda_stream
+        stream = torch.cuda.current_stream(weight.device).cuda_stream
         with self.lock:
-            if current != self._fingerprint:
+            if may_be_stale and stream in self.recorders and self._memory and self._memory.is_there():
+                return self.recorders[stream]
+            if (current := fingerprint(model)) != self._fingerprint:
                 self.clear()
-                self._fingerprint, self._obstacle = current, capture_obstacle(model, self.follows_autocast)
-            if self._obstacle is None and stream not in self.recorders:
+                self._fingerprint, self._obstacle = current, capture_obstacle(model, self.trains)
+            if self._obstacle is not None:
+                return None
+            if may_be_stale:
+                self._memory = WeightMemory(model)
+            if stream not in self.recorders:
                 self.recorders[stream] = GraphRecorder(weight.device)
-            return self.recorders.get(stream)
+            return self.recorders[stream]
 
     def keep(self, key: Hashable, entry: Any, most_entries: int, budget: float) -> None:
         """Stores an entry that has `nbytes`, and drops the oldest ones past the limits."""

@@ -102,7 +102,7 @@ class DecodeLoop:
     def _on_device(self, values: list[bool]) -> Tensor:
         return torch.tensor(values, device=self.session.logits.device)
 
-    def _start(self, prefill: Callable[[dict[str, Any]], Any], inputs: dict[str, Any]) -> None:
+    def _run_prompt(self, prefill: Callable[[dict[str, Any]], Any], inputs: dict[str, Any]) -> Any:
         session, request, ledger = self.session, self.request, self.session.ledger
         ledger.clear()
         if self.cache.get_seq_length():
@@ -118,7 +118,23 @@ class DecodeLoop:
         inputs = {**inputs, "cache": session.cache}
         if session.drafter is not None and session.drafter.needs_hidden_states:
             inputs["output_hidden_states"] = [0, -1]
-        outputs = prefill(inputs)
+        return prefill(inputs)
+
+    def _run_prompt_in_all_memory(self, prefill: Callable[[dict[str, Any]], Any], inputs: dict[str, Any]) -> Any:
+        """Buffers that were only kept for later calls must not be why this one fails."""
+        stores = self.model.sessions, self.model.text_stack.prefill_graphs
+        try:
+            return self._run_prompt(prefill, inputs)
+        except torch.OutOfMemoryError:
+            if not any(store.entries for store in stores):
+                raise
+        for store in stores:
+            store.clear()
+        return self._run_prompt(prefill, inputs)
+
+    def _start(self, prefill: Callable[[dict[str, Any]], Any], inputs: dict[str, Any]) -> None:
+        session, request, ledger = self.session, self.request, self.session.ledger
+        outputs = self._run_prompt_in_all_memory(prefill, inputs)
         self.prompt_tokens = int(ledger.real_counts().max())
         ledger.is_managed = True
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..layers.fixed_tokens import FixedTokens, graph_size
+from ..layers.fixed_tokens import FixedTokens, frame_for
+from ..layers.rotary import Rotary
 from ..layers.tokens import Tokens
 from .capture import GraphRecorder, GraphStore, Replayable
 
@@ -20,63 +21,64 @@ Blocks = Callable[[Tensor, Tokens, Tensor | None], dict[int, Tensor]]
 class Prompt:
     """What the graph of one size reads and writes."""
 
-    def __init__(self, tokens: FixedTokens, x: Tensor, places: int) -> None:
-        self.tokens, self.graph = tokens, Replayable()
-        self.x = x.new_empty(*tokens.shape, x.shape[-1])
+    def __init__(self, tokens: FixedTokens, rotary: Rotary, x: Tensor, places: int) -> None:
+        self.tokens, self.rotary, self.graph = tokens, rotary, Replayable()
+        self.x = x.new_empty(tokens.frame.size, x.shape[-1])
         self.kept = torch.zeros(places, dtype=torch.int64, device=x.device) if places else None
         self.states: dict[int, Tensor] = {}
         self.nbytes = 0
 
-    def run(self, blocks: Blocks, recorder: GraphRecorder) -> None:
+    def run(self, x: Tensor, tokens: Tokens, kept: Tensor | None, blocks: Blocks, recorder: GraphRecorder) -> None:
+        layout = self.tokens.describe(tokens, x.device)
+        self.tokens.load(layout)
+        layout.fill_up(x, out=self.x)
+        if kept is not None and self.kept is not None:
+            self.kept[: len(kept)] = kept
+
         def work() -> None:
-            self.states = blocks(self.x, self.tokens, self.kept)
-            results = [self.x, *self.states.values(), *(t for pair in self.tokens.new_keys.values() for t in pair)]
+            self.tokens.turn(self.rotary, self.x.device)
+            self.states = blocks(self.x[None], self.tokens, self.kept)
+            results = [self.x, *self.states.values(), *(t for pair in self.tokens.for_cache.values() for t in pair)]
             self.nbytes = sum(tensor.untyped_storage().nbytes() for tensor in results if tensor is not None)
 
         self.graph.run(work, recorder)
+
+    def copy_states(self, shape: tuple[int, int]) -> dict[int, Tensor]:
+        count = shape[0] * shape[1]
+        return {index: state.flatten(0, 1)[:count].unflatten(0, shape).clone() for index, state in self.states.items()}
 
 
 class PrefillGraphs(GraphStore):
     def run(
         self, stack: Any, x: Tensor, tokens: Tokens, kept: Tensor | None, blocks: Blocks, wanted: tuple
     ) -> dict[int, Tensor] | None:
-        """What `blocks(x, tokens, kept)` gives, cache writes included; or None if this call should run as it is.
+        """What `blocks(tokens.gather(x), tokens, kept)` gives, cache writes included; or None to run that instead.
 
         `wanted` is whatever decides which blocks run and which states they return.
         """
         if tokens.router_logits is not None or torch.is_grad_enabled():
             return None
-        if (size := graph_size(stack.config, x, tokens)) is None or (recorder := self.recorder_for(stack)) is None:
+        if (frame := frame_for(stack.config, x, tokens)) is None:
             return None
-        sequences, is_cached = tokens.sequences, tokens.cache is not None
-        assert sequences is not None
-        places = 0 if kept is None else 1 << (len(kept) - 1).bit_length()
-        key = (
-            recorder,
-            size,
-            places,
-            x.dtype,
-            wanted,
-            is_cached,
-            sequences.has_padding,
-            torch.is_inference_mode_enabled(),
-        )
+        if (recorder := self.recorder_for(stack, may_be_stale=True)) is None:
+            return None
+        places, is_cached = 0 if kept is None else 1 << (len(kept) - 1).bit_length(), tokens.cache is not None
+        key = recorder, frame, x.device, places, wanted, is_cached, torch.is_inference_mode_enabled()
         with self.lock:
-            if (prompt := self.entries.get(key)) is None:
-                mixers = [block.mixer for block in stack.active_blocks]
-                prompt = Prompt(FixedTokens(size, mixers, sequences.has_padding, is_cached), x, places)
-            layout = prompt.tokens.describe(tokens, x.device)
-            prompt.tokens.load(layout)
-            prompt.x.copy_(layout.fill_up(x))
-            if kept is not None and prompt.kept is not None:
-                prompt.kept[: len(kept)] = kept
-            prompt.run(blocks, recorder)
-            shape, real = x.shape[:2] if kept is None else (len(kept), 1), int(sequences.counts.sum())
-            states = {
-                index: state.flatten(0, 1)[: shape[0] * shape[1]].unflatten(0, shape).clone()
-                for index, state in prompt.states.items()
-            }
-            for layer, (k, v) in prompt.tokens.new_keys.items():
-                tokens.cache_real(layer, k[:real], None if v is None else v[:real])
+            prompt: Any = self.entries.get(key)
+            # A replay touches only its own buffers, so it can start before the model is checked for changes.
+            is_early = prompt is not None and prompt.graph.graph is not None
+            if is_early:
+                prompt.run(x, tokens, kept, blocks, recorder)
+            if self.recorder_for(stack) is not recorder:
+                return self.run(stack, x, tokens, kept, blocks, wanted)
+            mixers = [block.mixer for block in stack.active_blocks]
+            if not is_early:
+                prompt = prompt or Prompt(FixedTokens(frame, mixers, is_cached), stack.rotary, x, places)
+                prompt.run(x, tokens, kept, blocks, recorder)
+            computed = tokens.shape if tokens.computed is None else (1, len(tokens.computed))
+            states = prompt.copy_states(computed if kept is None else (len(kept), 1))
+            for layer, results in prompt.tokens.for_cache.items():
+                mixers[layer].cache_replayed(tokens, *results)
             self.keep(key, prompt, MAX_GRAPHS, recorder.memory_budget)
         return states

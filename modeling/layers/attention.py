@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from ...configuration.base import DecoderConfig
 from ...hub_kernels.attention.op import attention
 from ...hub_kernels.attention.ranges import KeyRanges
-from ...hub_kernels.attention.reference import attention_with_weights
+from ...hub_kernels.attention.reference import Keys, attention_with_weights, joined_keys
 from ...hub_kernels.attention_step.inputs import AttentionStep
 from ...hub_kernels.attention_step.op import attention_step
 from ...hub_kernels.hub.attention import AttentionNeeds, hub_attention
@@ -83,14 +83,20 @@ class Attention(Branch):
     def with_cached(self, k: Tensor, v: Tensor | None, tokens: Tokens) -> tuple[Tensor, Tensor | None]:
         return tokens.with_cached(self.layer_idx, k, v)
 
-    def attend_ranges(self, q: Tensor, k: Tensor, v: Tensor, tokens: Tokens, sinks: Sinks = NO_SINKS) -> Tensor:
+    def cache_replayed(self, tokens: Tokens, k: Tensor, v: Tensor | None) -> None:
+        """Caches what a graph left in `FixedTokens.for_cache`."""
+        assert tokens.sequences is not None
+        real = int(tokens.sequences.counts.sum())
+        tokens.cache_real(self.layer_idx, k[:real], None if v is None else v[:real])
+
+    def attend_ranges(self, q: Tensor, k: Keys, v: Tensor, tokens: Tokens, sinks: Sinks = NO_SINKS) -> Tensor:
         ranges = tokens.key_ranges(self.sliding_window, self.is_causal, q.device)
         dropout = self.attention_dropout if self.training else 0.0
-        q, k = q.to(v.dtype), k.to(v.dtype)  # Under autocast, norms leave them in float32.
+        if tokens.attentions is None and tokens.backend != "eager" and tokens.backend not in ATTENTION_KERNELS:
+            return attention(q, k, v, ranges, self.scaling, sinks, dropout)
+        q, k = q.to(v.dtype), joined_keys(k).to(v.dtype)  # Under autocast, norms leave them in float32.
         if tokens.attentions is None and tokens.backend in ATTENTION_KERNELS:
             return self._attend_from_hub((q, k, v), tokens, ranges, sinks, dropout)
-        if tokens.attentions is None and tokens.backend != "eager":
-            return attention(q, k, v, ranges, self.scaling, sinks, dropout)
         out, weights = attention_with_weights(q, k, v, ranges, self.scaling, sinks, dropout)
         if tokens.attentions is not None:
             tokens.attentions.append(self._weights_by_column(weights, tokens))

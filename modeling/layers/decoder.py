@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache
@@ -38,17 +39,21 @@ def selected_states(request: bool | Sequence[int] | None, layers: int) -> set[in
 
 
 @torch.compiler.disable
-def check_token_ids(ids: Tensor, vocabulary: int) -> None:
-    """On a GPU a bad id would otherwise abort a kernel, and with it the process's CUDA context."""
+def checked_ids(ids: Tensor, vocabulary: int) -> np.ndarray | None:
+    """The ids on the host. On a GPU a bad one would abort a kernel, and with it the process's CUDA context."""
     if not isinstance(ids, Tensor):
         raise TypeError(f"`input_ids` must be a tensor, not a {type(ids).__name__}; unpack a tokenizer's with **.")
     if ids.ndim != 2 or ids.numel() == 0:
         raise ValueError(f"`input_ids` must be [batch, tokens] and not empty, but has the shape {tuple(ids.shape)}.")
     if ids.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"`input_ids` must hold integers, not {ids.dtype}.")
-    for extreme in [] if ids.is_meta else torch.stack(ids.aminmax()).tolist():
+    if ids.is_meta:
+        return None
+    on_host = ids.cpu().numpy()
+    for extreme in (on_host.min(), on_host.max()):
         if not 0 <= extreme < vocabulary:
             raise ValueError(f"`input_ids` holds {extreme}, but the vocabulary has the ids 0 to {vocabulary - 1}.")
+    return on_host
 
 
 def cache_layer(block: Any, index: int, ledger: Ledger) -> RingLayer:
@@ -94,9 +99,12 @@ class Decoder(FleetPreTrainedModel):
     def active_blocks(self) -> list[Any]:
         return list(self.layers)[: self.depth]
 
+    def _checked_ids(self, input_ids: Tensor) -> np.ndarray | None:
+        return checked_ids(input_ids, getattr(self.embed_tokens, "num_embeddings", None) or self.config.vocab_size)
+
     def embed(self, input_ids: Tensor, is_trusted: bool = False) -> Tensor:
         if not is_trusted:
-            check_token_ids(input_ids, getattr(self.embed_tokens, "num_embeddings", self.config.vocab_size))
+            self._checked_ids(input_ids)
         embeddings = self.embed_tokens(input_ids)
         return embeddings if self.embedding_scale == 1 else embeddings * self.embedding_scale
 
@@ -142,11 +150,11 @@ class Decoder(FleetPreTrainedModel):
         if cache is not None and is_paged(cache):
             assert input_ids is not None and position_ids is not None
             embeddings = self.embed(input_ids)
-            rotation = self.rotary(position_ids.view(-1, 1).to(embeddings.device))
-            paged = PagedTokens(embeddings, cache, config._attn_implementation, rotation, kwargs)
+            paged = PagedTokens(embeddings, cache, config._attn_implementation, position_ids, kwargs)
             return self._run_blocks(embeddings, paged, self.depth, set())
         ledger = None if cache is None else ledger_of(self.prepare_cache(cache))
-        x = inputs_embeds if input_ids is None else self.embed(input_ids, ledger is not None and ledger.is_managed)
+        ids = None if input_ids is None or (ledger and ledger.is_managed) else self._checked_ids(input_ids)
+        x = inputs_embeds if input_ids is None else self.embed(input_ids, is_trusted=True)
         assert x is not None
         if x.ndim != 3 or x.numel() == 0 or x.shape[-1] != config.hidden_size:
             raise ValueError(f"`inputs_embeds` must be [batch, tokens, {config.hidden_size}], not {tuple(x.shape)}.")
@@ -179,9 +187,9 @@ class Decoder(FleetPreTrainedModel):
         if real is not None and tokens.attentions is None and not self.training:
             if last_token_only and not selected and real[:, -1].all():
                 shared_padding = ~real
-            elif input_ids is not None and is_causal and not (ledger and ledger.seen):
-                shared_padding = repeated_padding(real, input_ids)
-        tokens.lay_out(self.rotary, x.device, starts, position_ids, shared_padding, config.max_position_embeddings)
+            elif ids is not None and is_causal and not (ledger and ledger.seen):
+                shared_padding = repeated_padding(real, ids)
+        tokens.lay_out(x.device, starts, position_ids, shared_padding, config.max_position_embeddings)
         kept = None
         if last_token_only and shape[1] > 1 and not (selected or tokens.router_logits is not None or self.training):
             kept = (
@@ -234,14 +242,15 @@ class Decoder(FleetPreTrainedModel):
                     )
             return found | {depth: self.norm(x) if depth == self.depth and self.norm is not None else x}
 
-        x = tokens.gather(x)
         # Gradients would flow past an earlier state that was cut out of the filled-up tokens.
         if graphed := selected <= {depth} and self.block_graphs.prepare(self, x, tokens):
             found = blocks(graphed[0], tokens, None, graphed[1])
             found = {index: state[0, : x.shape[:2].numel()].view(x.shape) for index, state in found.items()}
+        elif replayed := self.prefill_graphs.run(self, x, tokens, kept, blocks, (depth, *sorted(selected))):
+            found = replayed
         else:
-            replayed = self.prefill_graphs.run(self, x, tokens, kept, blocks, (depth, *sorted(selected)))
-            found = replayed or blocks(x, tokens, kept)
+            tokens.turn(self.rotary, x.device)
+            found = blocks(tokens.gather(x), tokens, kept)
         x = found[depth]
         is_readable = not x.is_meta and not (tokens.ledger and tokens.ledger.is_managed)
         if x.dtype == torch.float16 and is_readable and not x.isfinite().all():

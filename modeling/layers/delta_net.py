@@ -7,6 +7,7 @@ from ...hub_kernels.delta.inputs import DeltaInputs
 from ...hub_kernels.delta.op import delta_scan, delta_step
 from ...hub_kernels.operands import DeltaWeights
 from .cache import RecurrentLayer
+from .fixed_tokens import FixedTokens
 from .ledger import Ledger
 from .linear import UNFUSED, Branch, Fused, apply_linears, apply_output
 from .norm import RMSNorm
@@ -62,7 +63,9 @@ class GatedDeltaNet(Branch):
         with weights_at_hand(self.conv1d, self.norm):
             conv = self.conv1d.weight[:, 0]
             weights = DeltaWeights(conv, self.A_log, self.dt_bias, self.norm.weight, self.norm.eps, self.key_heads)
-            if tokens.sequences is not None:
+            if isinstance(tokens, FixedTokens):
+                out = self._scan_fixed(inputs, weights, tokens)
+            elif tokens.sequences is not None:
                 real = DeltaInputs(*map(tokens.sequences.only_real, inputs))
                 out = tokens.sequences.with_padding(self._scan(real, weights, tokens.sequences, layer))
             else:
@@ -71,13 +74,32 @@ class GatedDeltaNet(Branch):
                 out = delta_step(inputs, weights, layer.ledger.lengths.to(x.device), *rings)
         return apply_output(out.view(*x.shape[:-1], -1), self.out_proj, fused)
 
+    def _blank(self, qkv: Tensor, sequences: int) -> tuple[Tensor, Tensor]:
+        """The convolution's last inputs and the state, before any token."""
+        recent = qkv.new_zeros(sequences, self.taps - 1, qkv.shape[-1])
+        return recent, qkv.new_zeros(sequences, *self.state_shape, dtype=torch.float32)
+
+    def _scan_fixed(self, inputs: DeltaInputs, weights: DeltaWeights, tokens: FixedTokens) -> Tensor:
+        inputs, (counts, chunks) = DeltaInputs(*map(tokens.real_first, inputs)), tokens.chunks()
+        out, state = delta_scan(inputs, weights, counts, *self._blank(inputs.qkv, len(counts)), chunks)
+        if tokens.keeps_cache:
+            tokens.for_cache[self.layer_idx] = tokens.last_of_each(inputs.qkv), state
+        return tokens.in_given_order(out)
+
+    def cache_replayed(self, tokens: Tokens, recent: Tensor, state: Tensor) -> None:
+        """Caches what a graph left in `FixedTokens.for_cache`."""
+        layer, sequences, device = self._cached(tokens), tokens.sequences, state.device
+        assert layer is not None and sequences is not None
+        (history, states), rows = layer.storage(recent, self.taps, self.state_shape), len(sequences.counts)
+        history[sequences.ring_places(range(1 - self.taps, 0), history.shape[1], device)] = recent[:rows]
+        states[sequences.ring_places(range(1), states.shape[1], device)] = state[:rows, None]
+
     @torch.compiler.disable
     def _scan(
         self, inputs: DeltaInputs, weights: DeltaWeights, sequences: Sequences, layer: RecurrentLayer | None
     ) -> Tensor:
         qkv, count, device = inputs.qkv, len(sequences.counts), inputs.qkv.device
-        recent = qkv.new_zeros(count, self.taps - 1, qkv.shape[-1])
-        state = qkv.new_zeros(count, *self.state_shape, dtype=torch.float32)
+        recent, state = self._blank(qkv, count)
         if layer is None:
             return delta_scan(inputs, weights, sequences.counts.tolist(), recent, state)[0]
 

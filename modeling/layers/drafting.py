@@ -42,7 +42,8 @@ class DraftingLM(CausalLM):
         tokens = Tokens(shape, cache, stack.config._attn_implementation)
         tokens.real = real_tokens(attention_mask, shape, None if cache is None else ledger_of(cache))
         starts = packed_starts(shape, tokens.real, position_ids, packing or {})
-        tokens.lay_out(stack.rotary, hidden.device, starts, position_ids, None, stack.config.max_position_embeddings)
+        tokens.lay_out(hidden.device, starts, position_ids, None, stack.config.max_position_embeddings)
+        tokens.turn(stack.rotary, hidden.device)
         out = self.run_draft_head(hidden, next_embeddings.to(hidden.device), tokens)
         tokens.finish()
         return out

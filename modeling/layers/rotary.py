@@ -50,17 +50,19 @@ class Rotary:
         elif rope["rope_type"] == "longrope":
             frequencies, self.magnitude = longrope(frequencies, rope, config.max_position_embeddings)
         self.start, self.interleaved = start, interleaved
-        self._frequencies = {frequencies.device: frequencies}
 
         # With (time, height, width) positions the pairs take turns, until an axis has had its share.
         _, heights, widths = rope.get("mrope_section", (0, 0, 0))
-        self.axes = [j % 3 if j < 3 * (0, heights, widths)[j % 3] else 0 for j in range(channels // 2)]
+        axes = [j % 3 if j < 3 * (0, heights, widths)[j % 3] else 0 for j in range(channels // 2)]
+        self._by_device = {frequencies.device: (frequencies, torch.tensor(axes, dtype=torch.int64, device="cpu"))}
 
     def __call__(self, positions: Tensor) -> Rotation:
         """`positions` is [N, 1], or [N, 3] for multimodal ones."""
-        if positions.device not in self._frequencies:
-            self._frequencies.setdefault(positions.device, self._frequencies[torch.device("cpu")].to(positions.device))
+        if (device := positions.device) not in self._by_device:
+            frequencies, axes = self._by_device[torch.device("cpu")]
+            self._by_device.setdefault(device, (frequencies.to(device), axes.to(device)))
+        frequencies, axes = self._by_device[device]
         if positions.shape[1] > 1:
-            positions = positions[:, self.axes]
-        cos, sin = rotary_tables(positions, self._frequencies[positions.device], self.magnitude)
+            positions = positions.index_select(1, axes)
+        cos, sin = rotary_tables(positions, frequencies, self.magnitude)
         return Rotation(cos, sin, self.start, self.interleaved)

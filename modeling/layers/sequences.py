@@ -79,21 +79,22 @@ class Sequences:
     def visible_past(self, window: int | None) -> np.ndarray:
         return self.past if window is None else np.minimum(self.past, window)
 
-    def key_ranges(self, window: int | None, is_causal: bool, device: torch.device) -> KeyRanges:
-        """Ranges into keys laid out by sequence: its visible cached keys, then its new real ones."""
+    def key_bounds(self, window: int | None, is_causal: bool) -> np.ndarray:
+        """int32 [2, N]: ranges into keys laid out by sequence: its visible cached keys, then its new real ones."""
+        past = self.visible_past(window)
+        sizes = past + self.counts
+        start = (sizes.cumsum() - sizes)[self.owner]
+        end = start + past[self.owner] + self.rank + self.real
+        first = start if window is None else np.maximum(start, end - window)
+        if not is_causal:
+            stop = start + sizes[self.owner]
+            end = stop if window is None else np.minimum(stop, end + window - 1)
+        return np.array([first, end], dtype=np.int32)
 
+    def key_ranges(self, window: int | None, is_causal: bool, device: torch.device) -> KeyRanges:
         def compute() -> KeyRanges:
-            past = self.visible_past(window)
-            sizes = past + self.counts
-            start = (np.cumsum(sizes) - sizes)[self.owner]
-            end = start + past[self.owner] + self.rank + self.real
-            first = start if window is None else np.maximum(start, end - window)
-            if not is_causal:
-                stop = start + sizes[self.owner]
-                end = stop if window is None else np.minimum(stop, end + window - 1)
-            length = self.common_length
+            bounds, length = self.key_bounds(window, is_causal), self.common_length
             is_plain = length is not None and not self.has_padding and is_causal and length <= (window or length)
-            bounds = np.stack([first, end]).astype(np.int32)
             first_key, end_key = (upload(bound, device) for bound in bounds)
             return KeyRanges(first_key, end_key, bounds, length if is_plain else None)
 
@@ -120,6 +121,15 @@ class Sequences:
             return Entries(*(upload(x, device) for x in parts))
 
         return self._remember(("new", slots, device), compute)
+
+    def ring_places(self, offsets: range, slots: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """An index [S, offsets] into rings [S, slots], counted from each sequence's length after this forward."""
+
+        def compute() -> tuple[Tensor, Tensor]:
+            places = ((self.past + self.counts)[:, None] + np.array(offsets, dtype=np.int64)) % slots
+            return upload(np.arange(len(places))[:, None], device), upload(places, device)
+
+        return self._remember(("places", offsets, slots, device), compute)
 
     def pieces(self, single: int, device: torch.device) -> list[tuple[Tensor | None, list[int], Tensor]]:
         """Splits the real tokens so that the last `single` of each sequence come one at a time.

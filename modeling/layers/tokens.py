@@ -32,9 +32,10 @@ class Tokens:
         self.sequences: Sequences | None = None
         self.attentions: list[Tensor] | None = None
         self.router_logits: list[Tensor] | None = None
-        self.stand_ins: Tensor | None = None  # [B * T]: the computed token that serves each place, if some are shared
-        self._computed: Tensor | None = None
-        self._given_positions: Tensor | None = None
+        self.computed: np.ndarray | None = None  # [N]: the places of the computed tokens, if some are shared
+        self.stand_ins: np.ndarray | None = None  # [B * T]: the computed token that then serves each place
+        self.given_positions: Tensor | None = None  # [axes, B, T]
+        self._sent: dict[tuple[str, torch.device], Tensor] = {}
         self._rotation: Rotation
 
     @property
@@ -79,19 +80,25 @@ class Tokens:
         keys, values = rings.storage(k, v)
         return extend(keys, k), None if v is None else extend(values, v)
 
+    @torch.compiler.disable
+    def _on_device(self, name: str, device: torch.device) -> Tensor:
+        if (name, device) not in self._sent:
+            self._sent[name, device] = upload(getattr(self, name), device)
+        return self._sent[name, device]
+
     def gather(self, x: Tensor) -> Tensor:
         """[B, T, ...] to the tokens that are computed: unchanged, or [1, N, ...]."""
-        return x if self._computed is None else x.flatten(0, 1)[self._computed.to(x.device)][None]
+        return x if self.computed is None else x.flatten(0, 1)[self._on_device("computed", x.device)][None]
 
     def scatter(self, x: Tensor) -> Tensor:
         """The inverse of `gather`."""
-        return x if self.stand_ins is None else x[0, self.stand_ins.to(x.device)].unflatten(0, self.shape)
+        return x if self.stand_ins is None else x[0, self._on_device("stand_ins", x.device)].unflatten(0, self.shape)
 
     def last_places(self, device: torch.device) -> Tensor:
         """[B]: the place of each row's last token among those that are computed."""
         rows, columns = self.shape
         places = torch.arange(columns - 1, rows * columns, columns, device=device)
-        return places if self.stand_ins is None else self.stand_ins[places]
+        return places if self.stand_ins is None else self._on_device("stand_ins", device)[places]
 
     def finish(self) -> None:
         """Counts the tokens as cached. Until then a failed forward has added nothing."""
@@ -99,8 +106,8 @@ class Tokens:
             return
         self.ledger.is_writing = False
         counters, jumps = self.ledger.counters, None
-        if self._given_positions is not None:
-            jumps = self._position_jumps(self._given_positions, counters[1])
+        if self.given_positions is not None:
+            jumps = self._position_jumps(self.given_positions, counters[1])
             counters[1] += jumps.sum(-1)
         if self.sequences is None:
             counters += self.shape[1]
@@ -122,14 +129,13 @@ class Tokens:
     @torch.compiler.disable
     def lay_out(
         self,
-        rotary: Rotary,
         device: torch.device,
         starts: np.ndarray | None,
         position_ids: Tensor | None,
         shared_padding: np.ndarray | None,
         limit: int,
     ) -> None:
-        """Works out the sequences and the rotation. One token stands in for all those in `shared_padding`."""
+        """Works out the sequences. One token stands in for all those in `shared_padding`."""
         rows, columns = self.shape
         ledger = self.ledger
         is_step = ledger is not None and ledger.seen > 0 and columns <= MAX_STEP_TOKENS and self.real is None
@@ -140,7 +146,7 @@ class Tokens:
             ledger.open(rows, device)
             past = ledger.real_counts()
         if not is_step:
-            self._describe_sequences(starts, past, shared_padding, device)
+            self._describe_sequences(starts, past, shared_padding)
         if ledger is None or not ledger.is_managed:
             new = columns if self.sequences is None else self.sequences.counts
             longest = int(np.max(new if past is None else past + new))
@@ -148,10 +154,17 @@ class Tokens:
             if ledger is not None:
                 ledger.reserve(max(longest, 1))
                 ledger.is_writing = True
-        self._rotation = rotary(self._positions(position_ids, device))
+        if position_ids is not None:
+            given = position_ids.to(device)
+            self.given_positions = (given if given.ndim == 3 else given[None]).expand(-1, *self.shape)
+
+    @torch.compiler.disable
+    def turn(self, rotary: Rotary, device: torch.device) -> None:
+        """Computes the rotation, which the layers need."""
+        self._rotation = rotary(self._positions(device))
 
     def _describe_sequences(
-        self, starts: np.ndarray | None, past: np.ndarray | None, shared: np.ndarray | None, device: torch.device
+        self, starts: np.ndarray | None, past: np.ndarray | None, shared: np.ndarray | None
     ) -> None:
         if starts is None:
             starts = np.zeros(self.shape, dtype=bool)
@@ -161,17 +174,15 @@ class Tokens:
             computed = ~shared
             computed.flat[shared.argmax()] = True
             place = np.cumsum(computed) - 1
-            self.stand_ins = upload(np.where(shared.ravel(), place[shared.argmax()], place), device)
-            self._computed = upload(np.flatnonzero(computed), device)
+            self.stand_ins = np.where(shared.ravel(), place[shared.argmax()], place)
+            self.computed = np.flatnonzero(computed)
         real = np.ones(self.shape, dtype=bool) if self.real is None else self.real
         self.sequences = Sequences(real, starts, past, computed)
 
-    def _positions(self, position_ids: Tensor | None, device: torch.device) -> Tensor:
+    def _positions(self, device: torch.device) -> Tensor:
         """[N, axes], where text has one axis and images have three."""
-        if position_ids is not None:
-            given = position_ids.to(device)
-            self._given_positions = (given if given.ndim == 3 else given[None]).expand(-1, *self.shape)
-            return self.gather(self._given_positions.permute(1, 2, 0)).flatten(0, 1)
+        if self.given_positions is not None:
+            return self.gather(self.given_positions.permute(1, 2, 0)).flatten(0, 1)
         following = None if self.ledger is None or self.ledger.counters is None else self.ledger.counters[1]
         if self.sequences is None:
             assert following is not None
@@ -212,7 +223,8 @@ def real_tokens(attention_mask: Tensor | None, shape: tuple[int, int], ledger: L
         )
     if attention_mask.is_meta:
         return None
-    real = (attention_mask != 0).cpu().numpy()
+    # Of a mask that is mostly cached columns, the smaller copy is worth a launch.
+    real = (attention_mask.bool() if seen else attention_mask).cpu().bool().numpy()
     if ledger is not None and seen and ledger.rows == shape[0] and not ledger.agrees_with(real):
         raise ValueError("`attention_mask` marks cached tokens differently than when they were cached.")
     return None if real[:, seen:].all() else real[:, seen:]
@@ -250,8 +262,7 @@ def packed_starts(
 
 
 @torch.compiler.disable
-def repeated_padding(real: np.ndarray, input_ids: Tensor) -> np.ndarray:
+def repeated_padding(real: np.ndarray, ids: np.ndarray) -> np.ndarray:
     """The padding before each row's first real token that has one id. It sees nothing, so its results are equal."""
     leading = ~np.logical_or.accumulate(real, axis=1)
-    ids = input_ids.cpu().numpy()
     return leading & (ids == ids.flat[leading.argmax()])

@@ -55,8 +55,7 @@ class LatentAttention(Attention):
         latent, _ = self.with_cached(rotate(latent, rotation._replace(start=self.rank)), None, tokens)
         (expanded,) = apply_linears(latent[:, 0, : self.rank], [self.kv_b_proj])
         k, v = split_heads(expanded, self.unrotated + self.value_size).split([self.unrotated, self.value_size], -1)
-        k = torch.cat([k, latent[..., self.rank :].expand(-1, k.shape[1], -1)], dim=-1)
-        return self.attend_ranges(rotate(q, rotation), k, v, tokens)
+        return self.attend_ranges(rotate(q, rotation), (k, latent[..., self.rank :]), v, tokens)
 
     def _absorbed(self, q: Tensor, latent: Tensor, tokens: Tokens) -> Tensor:
         """Applies kv_b to the query and the output instead, so that all heads read the same cached rows."""

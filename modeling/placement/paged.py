@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, ContinuousBatchingConfig, ContinuousBatchingManager
 
-from ...hub_kernels.operands import Rotation
 from ..layers.sequences import Sequences
 from ..layers.tokens import Tokens, check_length
 
@@ -27,13 +26,13 @@ class PagedSequences(Sequences):
 class PagedTokens(Tokens):
     """One row that holds the new tokens of many requests."""
 
-    def __init__(self, x: Tensor, pages: Any, backend: str, rotation: Rotation, arguments: dict[str, Any]) -> None:
+    def __init__(self, x: Tensor, pages: Any, backend: str, positions: Tensor, arguments: dict[str, Any]) -> None:
         super().__init__((1, x.shape[1]), None, backend)
         self.pages, self.arguments = pages, arguments
         starts = np.zeros(self.shape, dtype=bool)
         bounds = arguments.get("cu_seq_lens_q")
         starts[0, 0 if bounds is None else bounds[:-1].cpu().numpy()] = True
-        self._rotation = rotation
+        self.given_positions = positions.to(x.device).view(1, 1, -1)
         self._starts = starts
         self._by_key_bounds: dict[Tensor, Sequences] = {}  # one entry for each kind of layer
         self.sequences = self._sequences_with(None)

@@ -18,7 +18,8 @@ from torch.utils.checkpoint import checkpoint
 
 from ...hub_kernels.dtypes import is_autocast, product_dtype
 from ..generation.capture import GraphRecorder, GraphStore, Replayable
-from ..layers.fixed_tokens import FixedLayout, FixedTokens, graph_size
+from ..layers.fixed_tokens import FixedLayout, FixedTokens, frame_for
+from ..layers.rotary import Rotary
 from ..layers.tokens import Tokens
 from ..layers.twin import twin_of
 
@@ -48,11 +49,15 @@ class Snapshot:
         return stand_in
 
 
+def _generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
 class Passes:
     """All blocks' graphs for one size. They take turns at the same buffers."""
 
-    def __init__(self, tokens: FixedTokens, recorder: GraphRecorder, lock: threading.RLock) -> None:
-        self.tokens, self.recorder, self.lock = tokens, recorder, lock
+    def __init__(self, tokens: FixedTokens, rotary: Rotary, recorder: GraphRecorder, lock: threading.RLock) -> None:
+        self.tokens, self.rotary, self.recorder, self.lock = tokens, rotary, recorder, lock
         self.graphs: dict[tuple, Replayable] = defaultdict(Replayable)
         self.buffers: dict[tuple, Tensor] = {}
         self.results: dict[tuple, list[Tensor | None]] = {}
@@ -81,6 +86,7 @@ class Passes:
             given = self._buffered("input", inputs)
 
             def work() -> None:
+                self.tokens.turn(self.rotary, given[0].device)
                 self.results[name] = self._buffered("result", function(*given))
 
             self.graphs[name].run(work, self.recorder)
@@ -93,6 +99,8 @@ class BlockCall:
     def __init__(self, passes: Passes, layout: FixedLayout, snapshot: Snapshot, records: bool) -> None:
         self.passes, self.layout, self.snapshot, self.records = passes, layout, snapshot, records
         device = layout.indices.device
+        self.generator = _generator(device)
+        self.random_state = self.generator.get_state()
         self.autocast = device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
 
     def _outputs(self, x: Tensor, keep: Callable[[Tensor], Any]) -> list[Tensor]:
@@ -118,7 +126,12 @@ class BlockCall:
             with torch.autograd.set_multithreading_enabled(False):
                 return torch.autograd.grad(self._outputs(x, Tensor.detach), [x, *weights], given, allow_unused=True)
 
-        return self.passes.run((self.snapshot, "backward"), self.layout, gradients, x, *given)
+        state = self.generator.get_state()
+        self.generator.set_state(self.random_state)  # for the same dropout
+        try:
+            return self.passes.run((self.snapshot, "backward"), self.layout, gradients, x, *given)
+        finally:
+            self.generator.set_state(state)
 
 
 class GraphedBlock(torch.autograd.Function):
@@ -141,7 +154,7 @@ def _has_plain_checkpointing(block: Any) -> bool:
 
 
 class BlockGraphs(GraphStore):
-    follows_autocast = True
+    trains = True
 
     def clear(self) -> None:
         with self.lock:
@@ -156,8 +169,8 @@ class BlockGraphs(GraphStore):
             return None  # A snapshot would miss the weights that a block borrows.
         blocks = stack.active_blocks
         checkpointed = [block for block in blocks if getattr(block, "gradient_checkpointing", False)]
-        size = graph_size(stack.config, x, tokens, CHECKPOINTED_ALLOWANCE if checkpointed else PLAIN_ALLOWANCE)
-        if size is None or not all(map(_has_plain_checkpointing, checkpointed)):
+        frame = frame_for(stack.config, x, tokens, CHECKPOINTED_ALLOWANCE if checkpointed else PLAIN_ALLOWANCE)
+        if frame is None or not all(map(_has_plain_checkpointing, checkpointed)):
             return None
         if (recorder := self.recorder_for(stack)) is None:
             return None
@@ -166,12 +179,14 @@ class BlockGraphs(GraphStore):
             return None
 
         assert tokens.sequences is not None
-        has_padding, records = tokens.sequences.has_padding, tokens.router_logits is not None
-        key = recorder, size, x.dtype, has_padding, records, is_autocast(x) and product_dtype(x)
+        records = tokens.router_logits is not None
+        key = recorder, frame, records, is_autocast(x) and product_dtype(x)
         with self.lock:
             passes = self.entries.get(key)
             if passes is None:
-                passes = Passes(FixedTokens(size, [block.mixer for block in blocks], has_padding), recorder, self.lock)
+                passes = Passes(
+                    FixedTokens(frame, [block.mixer for block in blocks]), stack.rotary, recorder, self.lock
+                )
             self.keep(key, passes, MAX_SIZES, recorder.memory_budget)
         layout, count = passes.tokens.describe(tokens, x.device), len(tokens.sequences.real)
 
@@ -180,4 +195,4 @@ class BlockGraphs(GraphStore):
             x, *logits = GraphedBlock.apply(BlockCall(passes, layout, snapshot, records), x, *snapshot.weights)
             return (x, logits[0][:count]) if logits else x
 
-        return layout.fill_up(x), call
+        return layout.fill_up(x)[None], call

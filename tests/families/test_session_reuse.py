@@ -68,3 +68,20 @@ def test_random_conversations_equal_the_stock_loop(name, recorder):
             ids = torch.cat([actual, random_ids(len(ids), choose([0, 3, 12]), seed)], dim=1)
             mask = F.pad(mask, (0, ids.shape[1] - mask.shape[1]), value=1)
     assert recorder.replays > 20
+
+
+def test_idle_buffers_give_way_when_a_prompt_runs_out_of_memory(recorder, monkeypatch):
+    model, ids = tiny_model("mobius"), random_ids(3, 9)
+    expected = model.generate(ids, max_new_tokens=5, custom_generate=GenerationMixin._sample)
+    model.generate(ids[:1], max_new_tokens=5)
+    last = model.text_stack.layers[-1]
+
+    def needing_all_memory(*arguments, branches=last.branches, **options):
+        if model.sessions.entries or len(arguments[0]) > 3:
+            raise torch.OutOfMemoryError
+        return branches(*arguments, **options)
+
+    monkeypatch.setattr(last, "branches", needing_all_memory)
+    assert torch.equal(model.generate(ids, max_new_tokens=5), expected)
+    with pytest.raises(torch.OutOfMemoryError):
+        model.generate(ids.repeat(2, 1), max_new_tokens=5)

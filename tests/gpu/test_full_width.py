@@ -56,10 +56,11 @@ def test_error_is_within_one_and_a_half_times_the_plain_paths(preset, monkeypatc
 @pytest.mark.parametrize("preset", ["minicpm4-8b", "gpt-oss-20b"])
 def test_training_graphs_give_the_gradients_of_the_blocks(preset, monkeypatch):
     base = build_ours(preset, num_hidden_layers=2, vocab_size=8192)
-    model = get_peft_model(base, base.lora_config(r=16, init_lora_weights=False)).train()
+    model = get_peft_model(base, base.lora_config(r=16, init_lora_weights=False, lora_dropout=0.1)).train()
 
     def gradients(seed):
         ids = random_prompt(model, 2, 320, seed)
+        torch.manual_seed(seed)
         with torch.autocast("cuda", torch.bfloat16):
             loss = model(ids, labels=ids).loss
         return torch.cat(

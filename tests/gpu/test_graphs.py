@@ -100,6 +100,23 @@ def test_unmerged_expert_adapters_decode_from_a_graph(case, captures):
     assert len(captures) == 2 and not torch.equal(generate(adapted), before)
 
 
+def test_a_capture_leaves_the_random_numbers_of_a_running_graph_alone():
+    recorder, drawn = GraphRecorder(torch.device("cuda", 0)), torch.zeros(64, device="cuda")
+
+    def draw_late():
+        torch.cuda._sleep(200_000_000)
+        drawn.uniform_()
+
+    torch.manual_seed(0)
+    expected = [torch.rand_like(drawn) for _ in range(2)][1]
+    graph = recorder.capture(draw_late)
+    torch.manual_seed(0)
+    torch.rand_like(drawn)
+    graph.replay()
+    recorder.capture(draw_late)
+    assert torch.equal(drawn, expected)
+
+
 def test_inference_mode_may_come_and_go():
     model = load_model("minicpm-dense", "cuda")
     with torch.inference_mode():

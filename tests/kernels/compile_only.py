@@ -42,6 +42,8 @@ def compiling_for(capability):
     def compile_only(self, *args, grid, warmup, **options):
         if kernel := run(self, *args, grid=grid, warmup=True, **options):
             compiled[kernel.hash] = kernel
+            nested = [kind for kind in kernel.src.signature.values() if isinstance(kind, tuple)]
+            assert "tensordesc" not in repr(nested), f"{kernel.name} compiles, but Triton 3.6 cannot launch it"
 
     with (
         mock.patch.object(triton.runtime.driver, "_active", AbsentDriver(capability)),

@@ -32,6 +32,14 @@ def test_attention_over_padded_and_packed_rows(check, randn, kernel_device, wind
     check(attention, q, k, v, ranges, size**-0.5, make_sinks(randn, sinks, 2, 1, size, value_size))
 
 
+@pytest.mark.parametrize(("own", "shared"), [(32, 16), (32, 6), (24, 24)])
+def test_attention_with_a_part_of_the_key_that_all_heads_share(check, randn, kernel_device, own, shared):
+    starts = np.arange(210)[None] == 0
+    ranges = Sequences(np.ones_like(starts), starts, None, None).key_ranges(None, True, kernel_device)
+    k, v = randn(210, 3, own + 16).split([own, 16], dim=-1)
+    check(attention, randn(210, 3, own + shared), (k, randn(210, 1, 8 + shared)[..., 8:]), v, ranges, 0.15)
+
+
 @pytest.mark.parametrize(
     ("lengths", "tokens", "window", "sinks", "size", "value_size", "is_latent"),
     [

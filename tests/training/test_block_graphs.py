@@ -1,30 +1,21 @@
 """Training from graphs gives what calling the blocks does."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from peft import get_peft_model
 from torch.utils.checkpoint import noop_context_fn
 
-from fleetlm.modeling.generation import capture
 from fleetlm.modeling.training.block_graphs import BlockGraphs
 from tests.cases import assert_close, load_model, random_ids
-from tests.test_prefill_graphs import Rerunning
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CASES = ["minicpm-dense", "gpt-oss-mxfp4", "openpangu-ultra", "openpangu-pro"]
 
 
 @pytest.fixture
-def graphs(monkeypatch):
+def graphs(graphs_anywhere, monkeypatch):
     """Switches the graphs on or off."""
     finder = BlockGraphs.recorder_for
-    if DEVICE == "cpu":
-        monkeypatch.setattr(capture, "device_obstacle", lambda *_: None)
-        monkeypatch.setattr(capture, "GraphRecorder", lambda device: Rerunning())
-        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-        monkeypatch.setattr(torch.cuda, "current_stream", lambda device=None: SimpleNamespace(cuda_stream=0))
     return lambda is_on: monkeypatch.setattr(BlockGraphs, "recorder_for", finder if is_on else lambda *_: None)
 
 
@@ -76,19 +67,17 @@ def test_gradients_are_unchanged(case, is_full, graphs):
     model.activation_checkpointing_enable()
     for _ in range(2):
         assert_all_close(loss_and_gradients(model, batches(), **options), expected)
-    assert len(captured_graphs(model)) == 2 * 2 * model.text_stack.depth
+    assert len(captured_graphs(model)) == 3 * 2 * model.text_stack.depth  # padded, plain and packed; two passes
     assert DEVICE == "cpu" or all(captured_graphs(model))
 
 
-def test_dropout_rules_out_graphs_even_if_it_comes_later(graphs):
-    model = adapted("minicpm-dense", lora_dropout=0.5)
+def test_both_passes_draw_the_same_dropout(graphs):
+    model, full = adapted("minicpm-dense", lora_dropout=0.5), list(batches())[3:] * 3
+    graphs(False)
+    expected, state = loss_and_gradients(model, full), torch.rand(1, device=DEVICE)
     graphs(True)
-    for rate in (0.0, 0.5):
-        for module in model.modules():
-            if isinstance(module, torch.nn.Dropout):
-                module.p = rate
-        loss_and_gradients(model, batches())
-        assert bool(captured_graphs(model)) == (rate == 0)
+    assert_all_close(loss_and_gradients(model, full), expected)
+    assert torch.equal(torch.rand(1, device=DEVICE), state) and captured_graphs(model)
 
 
 def test_autocast_reaches_the_backward_pass(graphs):
@@ -111,7 +100,7 @@ def test_hidden_states_lie_on_the_path_to_the_loss(graphs):
 
 
 def test_switches_between_the_passes_change_no_gradient(graphs):
-    model, batch = adapted("minicpm-dense"), list(batches())[3]
+    model, batch = adapted("minicpm-dense", lora_dropout=0.3), list(batches())[3]
     model.add_adapter("other", model.get_base_model().lora_config(r=2, lora_alpha=64, init_lora_weights=False))
 
     def gradients():
