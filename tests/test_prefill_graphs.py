@@ -21,7 +21,12 @@ def test_one_size_serves_different_layouts(case, kernel_device, graphs_anywhere,
             patch.setenv("FLEETLM_KERNELS", "torch")
             return [*prefill.hidden_states, model(ids[:, :1], cache=prefill.cache).logits]
 
-    for rows, columns, masked in ((1, 33, [0]), (2, 25, [0, 1, 2, 30, 49])):
+    for rows, columns, masked in (
+        (1, 33, [0, 9]),
+        (2, 25, [0, 1, 2, 30, 49]),
+        (1, 40, [0, 1, 2]),  # With the real tokens in one piece, nothing is reordered.
+        (2, 17, [0, 33]),
+    ):
         ids = random_ids(rows, columns, device=kernel_device)
         mask = torch.ones_like(ids)
         mask.view(-1)[masked] = 0
@@ -31,8 +36,7 @@ def test_one_size_serves_different_layouts(case, kernel_device, graphs_anywhere,
             expected = run(ids, mask)
         for actual, wanted in zip(run(ids, mask), expected, strict=True):
             assert_close(actual, wanted, 1e-3)
-    (entry,) = model.model.prefill_graphs.entries.values()
-    assert entry.graph.graph is not None
+    assert [entry.graph.graph is not None for entry in model.model.prefill_graphs.entries.values()] == [True] * 2
 
 
 def test_the_last_logits_of_several_rows_come_from_one_graph(graphs_anywhere, monkeypatch, no_grad):

@@ -43,9 +43,10 @@ def grouped_tiling(
     depth = min(power_of_two(columns, 32), 128 // value_bytes)
     is_tuned = hardware.is_hopper and value_bytes <= 2
     if weight_format == "mxfp4" and tokens < 16:
-        # A lone pair with few rows cannot fill the GPU, so they are cut into segments.
-        depth = 256 if hardware.capability else 64
-        return Tiling(64, depth, stages=3) if rows >= 4096 or not is_lone else Tiling(64, depth, stages=2, splits=4)
+        if rows >= 4096 or not is_lone:
+            return Tiling(64, 256 if hardware.capability else 64, stages=3)
+        # A lone pair with few rows cannot fill the GPU, so they are cut into segments, shallow enough to run at once.
+        return Tiling(64, 128 if hardware.capability else 64, stages=3, splits=4)
     if not is_tuned:
         return Tiling(64, max(depth, 64) if weight_format == "mxfp4" else depth, stages=3)
     if weight_format == "mxfp4":

@@ -18,7 +18,9 @@ def vector_tiling(rows: int, columns: int, weight_bytes: int, hardware: Hardware
         # Ten then fit a processor; these programs are too long for a second wave.
         return Tiling(4, depth, registers=48)
     if rows > 4096:
-        return Tiling(max(8 // weight_bytes, 4), whole if whole == columns <= 4096 else depth)
+        # With only a few waves, loading each row at once makes up for the idle lanes past its end.
+        is_whole = whole <= 4096 and (whole == columns or (weight_bytes == 2 and rows <= 8192))
+        return Tiling(max(8 // weight_bytes, 4), whole if is_whole else depth)
     if whole == columns <= 4096 and rows * columns * weight_bytes <= RESIDENT_BYTES:
         block = 4 if rows > 8 * hardware.processors else 2
         return Tiling(max(1, 2 * block // weight_bytes), whole)

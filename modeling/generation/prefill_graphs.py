@@ -43,7 +43,11 @@ class Prompt:
 
         self.graph.run(work, recorder)
 
-    def copy_states(self, shape: tuple[int, int]) -> dict[int, Tensor]:
+    def copy_states(self, tokens: Tokens, kept: Tensor | None) -> dict[int, Tensor]:
+        """In the caller's shape."""
+        if kept is None and tokens.stand_ins is not None:
+            return {index: tokens.scatter(state) for index, state in self.states.items()}
+        shape = tokens.shape if kept is None else (len(kept), 1)
         count = shape[0] * shape[1]
         return {index: state.flatten(0, 1)[:count].unflatten(0, shape).clone() for index, state in self.states.items()}
 
@@ -52,7 +56,7 @@ class PrefillGraphs(GraphStore):
     def run(
         self, stack: Any, x: Tensor, tokens: Tokens, kept: Tensor | None, blocks: Blocks, wanted: tuple
     ) -> dict[int, Tensor] | None:
-        """What `blocks(tokens.gather(x), tokens, kept)` gives, cache writes included; or None to run that instead.
+        """The states that `blocks` gives for `x` [B, T, D], with its cache writes; or None if it should just run.
 
         `wanted` is whatever decides which blocks run and which states they return.
         """
@@ -76,9 +80,8 @@ class PrefillGraphs(GraphStore):
             if not is_early:
                 prompt = prompt or Prompt(FixedTokens(frame, mixers, is_cached), stack.rotary, x, places)
                 prompt.run(x, tokens, kept, blocks, recorder)
-            computed = tokens.shape if tokens.computed is None else (1, len(tokens.computed))
-            states = prompt.copy_states(computed if kept is None else (len(kept), 1))
-            for layer, results in prompt.tokens.for_cache.items():
-                mixers[layer].cache_replayed(tokens, *results)
+            states = prompt.copy_states(tokens, kept)
+            for layer in prompt.tokens.for_cache:
+                mixers[layer].cache_replayed(tokens, prompt.tokens)
             self.keep(key, prompt, MAX_GRAPHS, recorder.memory_budget)
         return states

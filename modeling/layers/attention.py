@@ -15,6 +15,7 @@ from ...hub_kernels.hub.table import ATTENTION_KERNELS
 from ...hub_kernels.operands import NO_SINKS, Sinks
 from ...hub_kernels.rotary.op import rotate
 from .cache import KeyValueLayer
+from .fixed_tokens import FixedTokens
 from .ledger import Ledger
 from .linear import UNFUSED, Branch, Fused, apply_linears, apply_output
 from .norm import RMSNorm, defer_norm
@@ -83,11 +84,10 @@ class Attention(Branch):
     def with_cached(self, k: Tensor, v: Tensor | None, tokens: Tokens) -> tuple[Tensor, Tensor | None]:
         return tokens.with_cached(self.layer_idx, k, v)
 
-    def cache_replayed(self, tokens: Tokens, k: Tensor, v: Tensor | None) -> None:
-        """Caches what a graph left in `FixedTokens.for_cache`."""
+    def cache_replayed(self, tokens: Tokens, replayed: FixedTokens) -> None:
         assert tokens.sequences is not None
-        real = int(tokens.sequences.counts.sum())
-        tokens.cache_real(self.layer_idx, k[:real], None if v is None else v[:real])
+        (k, v), real = replayed.for_cache[self.layer_idx], replayed.real_rows(tokens.sequences)
+        tokens.cache_real(self.layer_idx, k[real], None if v is None else v[real])
 
     def attend_ranges(self, q: Tensor, k: Keys, v: Tensor, tokens: Tokens, sinks: Sinks = NO_SINKS) -> Tensor:
         ranges = tokens.key_ranges(self.sliding_window, self.is_causal, q.device)

@@ -251,14 +251,14 @@ class Decoder(FleetPreTrainedModel):
         else:
             tokens.turn(self.rotary, x.device)
             found = blocks(tokens.gather(x), tokens, kept)
+            if kept is None:
+                found = {index: tokens.scatter(state) for index, state in found.items()}
         x = found[depth]
         is_readable = not x.is_meta and not (tokens.ledger and tokens.ledger.is_managed)
         if x.dtype == torch.float16 and is_readable and not x.isfinite().all():
             raise FloatingPointError("The activations overflowed float16. Load the model in bfloat16 or float32.")
         tokens.finish()
-        if kept is None:
-            found = {index: tokens.scatter(state) for index, state in found.items()}
-        x, states = found[depth], [found[index] if index in selected else None for index in range(self.depth + 1)]
+        states = [found[index] if index in selected else None for index in range(self.depth + 1)]
         return MoeModelOutputWithPast(
             last_hidden_state=x,
             cache=tokens.cache,

@@ -86,8 +86,8 @@ class GatedDeltaNet(Branch):
             tokens.for_cache[self.layer_idx] = tokens.last_of_each(inputs.qkv), state
         return tokens.in_given_order(out)
 
-    def cache_replayed(self, tokens: Tokens, recent: Tensor, state: Tensor) -> None:
-        """Caches what a graph left in `FixedTokens.for_cache`."""
+    def cache_replayed(self, tokens: Tokens, replayed: FixedTokens) -> None:
+        recent, state = replayed.for_cache[self.layer_idx]
         layer, sequences, device = self._cached(tokens), tokens.sequences, state.device
         assert layer is not None and sequences is not None
         (history, states), rows = layer.storage(recent, self.taps, self.state_shape), len(sequences.counts)

@@ -14,6 +14,7 @@ from torch import Tensor
 from ...hub_kernels.attention.ranges import KeyRanges
 from ...hub_kernels.delta.inputs import Chunks, chunk_size, chunk_tables
 from ...hub_kernels.upload import upload
+from .sequences import Sequences
 from .tokens import Tokens
 
 MIN_TOKENS, MAX_TOKENS = 64, 8192
@@ -44,7 +45,7 @@ class Frame(NamedTuple):
     """All that a graph fixes about its tokens."""
 
     size: int
-    has_padding: bool
+    reorders: bool  # whether the real tokens have to be moved to the front, for what reads only them
     sequences: int  # the most that a delta net may see; 0 without one
     given_positions: tuple[int, torch.dtype] | None  # their axes and dtype
     dtype: torch.dtype
@@ -68,9 +69,9 @@ def frame_for(config: Any, x: Tensor, tokens: Tokens, allowance: float = 1.0) ->
     work = size * x.shape[-1] * (3 * inner + 2 * config.num_attention_heads * config.head_size)
     if size > MAX_TOKENS or work > allowance * H100_LAYER_WORK * _relative_speed(x.device):
         return None
-    return Frame(
-        size, sequences.has_padding, most_sequences, None if given is None else (len(given), given.dtype), x.dtype
-    )
+    # Key ranges can start anywhere, but the delta scan starts at the first token.
+    reorders = sequences.real_run is None or (most_sequences > 0 and sequences.real_run.start > 0)
+    return Frame(size, reorders, most_sequences, None if given is None else (len(given), given.dtype), x.dtype)
 
 
 class FixedLayout:
@@ -103,7 +104,7 @@ class FixedTokens(Tokens):
         self.frame, self.keeps_cache = frame, keeps_cache
         self.views = {(mixer.sliding_window, mixer.is_causal): None for mixer in mixers if hasattr(mixer, "is_causal")}
         self.taps = max(getattr(mixer, "taps", 1) for mixer in mixers)
-        self.for_cache: dict[int, tuple[Tensor, Tensor | None]] = {}  # by layer: the operands of `cache_replayed`
+        self.for_cache: dict[int, tuple[Tensor, Any]] = {}  # by layer, for its `cache_replayed`
         self._loaded: FixedLayout | None = None
         self._indices: Tensor
         self._given: Tensor | None = None
@@ -112,14 +113,20 @@ class FixedTokens(Tokens):
     def is_step(self) -> bool:
         return False
 
+    def real_rows(self, sequences: Sequences) -> slice:
+        """Where the real tokens are after `real_first`."""
+        run = None if self.frame.reorders else sequences.real_run
+        return run or slice(0, int(sequences.counts.sum()))
+
     def describe(self, tokens: Tokens, device: torch.device) -> FixedLayout:
         sequences, size = tokens.sequences, self.frame.size
         assert sequences is not None
         own = np.minimum(np.arange(size), len(sequences.real) - 1)  # The last token repeats; nothing sees its copies.
         parts: dict[Hashable, np.ndarray] = {"source": own if tokens.computed is None else tokens.computed[own]}
         parts["positions"] = sequences.positions[own]
-        parts |= {view: sequences.key_bounds(*view)[:, own] for view in self.views}
-        if self.frame.has_padding:
+        first_key = self.real_rows(sequences).start
+        parts |= {view: sequences.key_bounds(*view)[:, own] + first_key for view in self.views}
+        if self.frame.reorders:
             is_ignored = np.ones(size, dtype=bool)
             is_ignored[: len(sequences.real)] = ~sequences.real
             parts["real first"] = is_ignored.argsort(kind="stable")
@@ -160,11 +167,11 @@ class FixedTokens(Tokens):
         return KeyRanges(first, end, self._loaded.parts[window, is_causal])
 
     def real_first(self, x: Tensor) -> Tensor:
-        return x.index_select(0, self._part("real first")) if self.frame.has_padding else x
+        return x.index_select(0, self._part("real first")) if self.frame.reorders else x
 
     def in_given_order(self, x: Tensor) -> Tensor:
         """The inverse of `real_first`."""
-        return x.index_select(0, self._part("given order")) if self.frame.has_padding else x
+        return x.index_select(0, self._part("given order")) if self.frame.reorders else x
 
     def chunks(self) -> tuple[list[int], Chunks]:
         """The `counts` and `chunks` of `delta_scan`."""

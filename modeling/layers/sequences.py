@@ -59,6 +59,13 @@ class Sequences:
         """The sequences' length, if all are new and equally long."""
         return None if self.past.any() or (self.counts != self.counts[0]).any() else int(self.counts[0])
 
+    @functools.cached_property
+    def real_run(self) -> slice | None:
+        """The real tokens, if no padding lies between them."""
+        start = int(self.real.argmax())
+        run = slice(start, start + int(self.counts.sum()))
+        return run if self.real[run].all() else None
+
     def _remember(self, key: tuple, compute: Callable[[], Any]) -> Any:
         if key not in self._remembered:
             self._remembered[key] = compute()
