@@ -14,6 +14,7 @@ from ..operands import Weight
 from ..unpack.op import unpack
 
 FEW_ROWS = 32
+MIN_WIDENED_ROWS, WIDENED_WEIGHTS = 16, 1 << 20  # from where widening pays, and how much fits a cache
 MIN_SHARED_WEIGHTS = 1 << 17  # A smaller product is over before threads could start.
 
 
@@ -35,10 +36,33 @@ def _has_slow_mkl() -> bool:
     return torch.backends.mkl.is_available() and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
-def _dense_linear(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    """On AMD CPUs, MKL multiplies a few float32 rows up to three times as fast by a batch of strips as by a matrix."""
-    if torch.compiler.is_compiling() or not (x.is_cpu and x.dtype == matrix.dtype == torch.float32 and _has_slow_mkl()):
+@functools.cache
+def _has_slow_halves() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX2"
+
+
+def _widened_linear(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    """Without AVX-512, many 16-bit rows multiply up to seven times as fast in float32, which the sums use anyway."""
+    if x.numel() < MIN_WIDENED_ROWS * matrix.shape[1] or not is_inference(x, matrix, bias):
         return F.linear(x, matrix, bias)
+    wide, out, step = x.float(), x.new_empty(*x.shape[:-1], len(matrix)), max(1, WIDENED_WEIGHTS // matrix.shape[1])
+    for start in range(0, len(matrix), step):
+        rows = slice(start, start + step)
+        out[..., rows] = F.linear(wide, matrix[rows].float(), None if bias is None else bias[rows].float())
+    return out
+
+
+def _dense_linear(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    if not torch.compiler.is_compiling() and x.is_cpu and x.dtype == matrix.dtype:
+        if x.dtype == torch.float32 and _has_slow_mkl():
+            return _linear_by_strips(x, matrix, bias)
+        if x.dtype in (torch.bfloat16, torch.float16) and _has_slow_halves():
+            return _widened_linear(x, matrix, bias)
+    return F.linear(x, matrix, bias)
+
+
+def _linear_by_strips(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    """On AMD CPUs, MKL multiplies a few float32 rows up to three times as fast by a batch of strips as by a matrix."""
     (rows, columns), strips = matrix.shape, math.gcd(len(matrix), 64)
     is_suited = (
         strips >= torch.get_num_threads() > 1 and matrix.numel() >= MIN_SHARED_WEIGHTS and matrix.is_contiguous()
@@ -59,7 +83,7 @@ def linear_reference(x: Tensor, weight: Weight, in_float32: bool = False) -> Ten
         return _dense_linear(x, weight.data, weight.bias)
     x = x.to(product_dtype(x))
     if not needs_gradient(x):
-        return F.linear(x, unpack(weight, x), weight.bias)
+        return _dense_linear(x, unpack(weight, x), weight.bias)
     product = PackedLinear.apply(x, weight)
     return product if weight.bias is None else product + weight.bias.to(product.dtype)
 

@@ -107,3 +107,14 @@ def test_a_product_by_strips_equals_the_whole_one(shape, monkeypatch, no_grad):
     expected = torch.nn.functional.linear(x.double(), matrix.double(), bias.double())
     monkeypatch.delattr(torch.nn.functional, "linear")
     assert_close(projection.linear_reference(x, Weight(matrix, bias)), expected.float(), 1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_widened_products_round_once(dtype, monkeypatch, no_grad):
+    monkeypatch.setattr(projection, "_has_slow_halves", lambda: True)
+    monkeypatch.setattr(projection, "WIDENED_WEIGHTS", 8 * 50)
+    generator = torch.Generator().manual_seed(0)
+    x, matrix, bias = (torch.randn(shape, generator=generator).to(dtype) for shape in ((2, 9, 50), (21, 50), (21,)))
+    out, exact = projection.linear_reference(x, Weight(matrix, bias)), x.double() @ matrix.double().T + bias.double()
+    assert out.dtype == dtype
+    assert ((out - exact).abs() <= torch.finfo(dtype).eps / 2 * exact.abs() + 1e-5).all()
