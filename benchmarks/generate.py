@@ -85,7 +85,8 @@ def measure(model: Any, side: str, measures: list[str], tokens: int) -> Iterator
     if "first" in measures or "batch1" in measures:
         # Stock Transformers compiles or plans for each length, so its warm-up has the full one.
         count = 8 if side == "ours" else tokens + 1
-        first, later = (seconds(lambda: generate(model, prompt, count, **options)) for _ in range(2))
+        calls = 3 if "first" in measures else 2  # The second one captures the prompt's graph.
+        first, *_, later = (seconds(lambda: generate(model, prompt, count, **options)) for _ in range(calls))
     if "first" in measures:
         yield "first call, extra", first - later, "s"
     if "batch1" in measures:

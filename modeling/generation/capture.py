@@ -136,8 +136,11 @@ class GraphRecorder:
         self.memory_budget = IDLE_MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory
         self._first: torch.cuda.CUDAGraph | None = None  # Keeps the pool open while other graphs come and go.
 
-    def capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
-        """Records `work` without running it. It must have run before, so that its kernels are compiled."""
+    def capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph | None:
+        """Records `work` without running it. It must have run before, so that its kernels are compiled.
+
+        Gives None for want of memory: a capture cannot use what PyTorch has cached, so `work` itself may still fit.
+        """
         graph = torch.cuda.CUDAGraph()
         with capture_lock, torch.cuda.device(self.device):
             torch.cuda.current_blas_handle()  # A thread cannot make its first one during a capture.
@@ -155,10 +158,12 @@ class GraphRecorder:
                         work()
                     finally:
                         graph.capture_end()
-                replay_stream.wait_stream(self.stream)
+            except torch.OutOfMemoryError:
+                return None
             finally:
                 if was_collecting:
                     gc.enable()
+                replay_stream.wait_stream(self.stream)
             self._first = self._first or graph
         return graph
 
@@ -172,10 +177,8 @@ class Replayable:
 
     def run(self, work: Callable[[], None], recorder: GraphRecorder) -> None:
         if self.is_capturable and self.graph is None:
-            try:
-                self.graph = recorder.capture(work)
-            except torch.OutOfMemoryError:  # A capture cannot use the memory that PyTorch has cached.
-                self.is_capturable = False
+            self.graph = recorder.capture(work)
+            self.is_capturable = self.graph is not None
         if self.graph is not None:
             self.graph.replay()
             return

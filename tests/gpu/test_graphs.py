@@ -156,6 +156,18 @@ def test_the_call_after_an_error_works():
     assert torch.equal(generate(model), expected)
 
 
+def test_decoding_goes_on_without_memory_for_a_graph(monkeypatch):
+    model, capture = load_model("minicpm-dense", "cuda"), GraphRecorder.capture
+
+    def exhaust_memory():
+        torch.zeros(1, device="cuda").new_empty(1 << 40)
+
+    monkeypatch.setattr(GraphRecorder, "capture", lambda self, work: capture(self, exhaust_memory))
+    assert_matches_stock_loop(model)
+    monkeypatch.undo()
+    assert_matches_stock_loop(load_model("minicpm-dense", "cuda"))
+
+
 def test_a_thousand_calls_from_three_threads_equal_serial_ones():
     model, draw = load_model("gpt-oss-mxfp4", "cuda", torch.bfloat16), random.Random(0)
     calls = [(draw.randint(1, 300), draw.choice([1, 1, 2, 5]), seed, draw.randint(1, 12)) for seed in range(100)]
