@@ -7,6 +7,7 @@ import torch
 
 from fleetlm.modeling.generation.prefill_graphs import PrefillGraphs
 from fleetlm.modeling.layers.fixed_tokens import size_class
+from fleetlm.modeling.layers.rotary import Rotary
 from tests.cases import assert_close, load_model, random_ids
 from tests.tiny import tiny_model
 
@@ -58,7 +59,7 @@ def test_size_classes_waste_little():
     assert len(set(sizes)) < 30
 
 
-@pytest.mark.parametrize("change", ["hook", "freed weight", "emptied weight", "replaced but kept"])
+@pytest.mark.parametrize("change", ["hook", "freed weight", "emptied weight", "replaced but kept", "rotary"])
 def test_a_change_is_noticed_and_no_graph_reads_freed_weights(change, graphs_anywhere, monkeypatch, no_grad):
     model, ids = load_model("minicpm-dense", graphs_anywhere), random_ids(1, 20, device=graphs_anywhere)
     before = [model(ids).logits for _ in range(3)][-1]
@@ -67,6 +68,8 @@ def test_a_change_is_noticed_and_no_graph_reads_freed_weights(change, graphs_any
     monkeypatch.setattr(entry.graph, "graph", SimpleNamespace(replay=lambda: replays.append(1)))
     if change == "hook":
         model.model.layers[1].mlp.register_forward_hook(lambda module, inputs, output: output * 0)
+    elif change == "rotary":
+        model.model.rotary = Rotary(model.config, interleaved=True)
     else:
         old, weight.data = weight.data, torch.zeros_like(weight)
         if change == "freed weight":
@@ -74,7 +77,7 @@ def test_a_change_is_noticed_and_no_graph_reads_freed_weights(change, graphs_any
         elif change == "emptied weight":
             old.untyped_storage().resize_(0)
     after = model(ids).logits
-    assert len(replays) == (change in ("hook", "replaced but kept"))
+    assert len(replays) == (change in ("hook", "replaced but kept", "rotary"))
     monkeypatch.setattr(PrefillGraphs, "recorder_for", lambda *_, **__: None)
     assert_close(after, model(ids).logits, 1e-3)
     assert not torch.allclose(after, before, atol=1e-2)

@@ -42,7 +42,7 @@ def _has_slow_halves() -> bool:
 
 
 def _widened_linear(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    """Without AVX-512, many 16-bit rows multiply up to seven times as fast in float32, which the sums use anyway."""
+    """With only AVX2, many 16-bit rows multiply up to seven times as fast in float32, which the sums use anyway."""
     if x.numel() < MIN_WIDENED_ROWS * matrix.shape[1] or not is_inference(x, matrix, bias):
         return F.linear(x, matrix, bias)
     wide, out, step = x.float(), x.new_empty(*x.shape[:-1], len(matrix)), max(1, WIDENED_WEIGHTS // matrix.shape[1])

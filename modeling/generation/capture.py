@@ -88,6 +88,8 @@ def fingerprint(model: Any) -> list[Hashable]:
         state = module.__dict__
         hooks = len(state["_forward_hooks"]) + len(state["_forward_pre_hooks"])
         parts += type(module), hooks, "forward" in state, state["training"], state.get("_compiled_call_impl") is None
+        if "rotary" in state:
+            parts.append(state["rotary"])
         if trains or state["training"]:
             parts += id(module), len(state["_backward_hooks"]), len(state["_backward_pre_hooks"])
             parts += state.get("p"), state.get("attention_dropout")

@@ -44,6 +44,7 @@ class Session:
         self.ledger: Ledger = cache.layers[0].ledger
         self.drafter: Any = None
         self.graphs: dict[Hashable, torch.cuda.CUDAGraph | None] = {}
+        self.lacks_graph_memory = False  # during this request
         self._addresses: list[int] = []
         self.state: DecodeState
         self.logits: Tensor
@@ -87,7 +88,7 @@ class Session:
         if graph := self.graphs.get(variant):
             graph.replay()
             return
-        if self.recorder is None or variant in self.graphs:
+        if self.recorder is None or variant in self.graphs or self.lacks_graph_memory:
             work()
             return
         with recorded_choices() as choices:
@@ -95,7 +96,12 @@ class Session:
         self.drop_stale_graphs()
         if len(self.graphs) >= MAX_GRAPHS:
             self.graphs.clear()
-        self.graphs[variant] = None if waits_for_host(choices) else self.recorder.capture(work)
+        if waits_for_host(choices):
+            self.graphs[variant] = None
+        elif graph := self.recorder.capture(work):
+            self.graphs[variant] = graph
+        else:
+            self.lacks_graph_memory = True
         self._addresses = self._buffer_addresses()
 
 
@@ -118,9 +124,14 @@ class SessionPool(GraphStore):
 
     def will_keep(self, session: Session) -> bool:
         """Capturing again costs little beside a job whose cache is past the budget."""
-        return session.recorder is not None and session.nbytes <= session.recorder.memory_budget
+        with self.lock:
+            recorder = session.recorder
+            if recorder is None or recorder not in self.recorders.values():
+                return False
+        return session.nbytes <= recorder.memory_budget
 
     def give_back(self, session: Session) -> None:
+        session.lacks_graph_memory = False
         with self.lock:
-            if session.recorder is not None and session.recorder in self.recorders.values():
+            if session.recorder is not None and self.will_keep(session):
                 self.keep(session.key, session, MAX_IDLE_SESSIONS, session.recorder.memory_budget)

@@ -85,3 +85,13 @@ def test_idle_buffers_give_way_when_a_prompt_runs_out_of_memory(recorder, monkey
     assert torch.equal(model.generate(ids, max_new_tokens=5), expected)
     with pytest.raises(torch.OutOfMemoryError):
         model.generate(ids.repeat(2, 1), max_new_tokens=5)
+
+
+def test_a_capture_that_lacked_memory_is_tried_once_in_each_call(recorder, monkeypatch):
+    model, ids, attempts = tiny_model("mobius"), random_ids(1, 9), []
+    with monkeypatch.context() as patch:
+        patch.setattr(recorder, "capture", attempts.append)
+        expected = model.generate(ids, max_new_tokens=5)
+    assert (len(attempts), recorder.replays) == (1, 0)
+    assert torch.equal(model.generate(ids, max_new_tokens=5), expected)
+    assert recorder.replays > 0
