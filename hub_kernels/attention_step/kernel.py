@@ -218,6 +218,11 @@ def step_tiling(
     programs: int, per_group: int, head_bytes: int, window: int | None, device: Hardware
 ) -> AttentionTiling:
     """`programs` counts tokens times key heads."""
+    if device.is_hopper and per_group >= 64 and 1024 < head_bytes <= 1280:
+        # Latent attention is bound by its products, and Hopper's fast ones take 64 heads. The splits make one wave.
+        fitting = device.processors // (programs * ceil_div(per_group, 64))
+        splits = min(1 << (fitting.bit_length() - 1), MAX_SPLITS) if fitting >= 4 else 1
+        return AttentionTiling(64, 32, warps=8, stages=3, splits=splits)
     heads = min(power_of_two(per_group, 16), 32)
     wanted = device.processors * 3 // 2
     if head_bytes > 640:  # One such program fills a processor.
