@@ -116,6 +116,7 @@ def measure(model: Any, side: str, measures: list[str], tokens: int) -> Iterator
     if "long" in measures:
         long_prompt = random_prompt(model, 1, min(limit, 32768) - 70)
         clock = StepClock()
+        torch.cuda.reset_peak_memory_stats()
         generate(model, long_prompt, 33, streamer=clock)
         yield f"step after {long_prompt.shape[1]} tokens", clock.median_step() * 1e3, "ms"
         yield f"step after {long_prompt.shape[1]} tokens, peak", torch.cuda.max_memory_allocated() / 2**30, "GiB"
