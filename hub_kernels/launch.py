@@ -67,14 +67,6 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
         kernel[grid](*args, PDL=overlap, launch_pdl=overlap, **options)
 
 
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def power_of_two(at_least: int, floor: int = 1) -> int:
-    return max(floor, 1 << (at_least - 1).bit_length())
-
-
 @triton.jit
 def await_inputs(PDL: tl.constexpr) -> None:
     if PDL:

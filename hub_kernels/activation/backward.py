@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..launch import await_inputs, ceil_div, launch, tl, triton
+from ..launch import await_inputs, launch, tl, triton
 from ..norm.kernel import as_rows
 from ..operands import Activation
+from ..rounding import ceil_div
 from .kernel import activate_triton
 from .slopes import gated_slopes
 

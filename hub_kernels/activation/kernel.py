@@ -1,9 +1,10 @@
 import torch
 from torch import Tensor
 
-from ..launch import await_inputs, ceil_div, launch, tl, triton
+from ..launch import await_inputs, launch, tl, triton
 from ..norm.kernel import as_rows
 from ..operands import Activation
+from ..rounding import ceil_div
 
 BLOCK = 2048
 

@@ -5,9 +5,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..launch import Hardware, ceil_div, hardware, launch, power_of_two
+from ..launch import Hardware, hardware, launch
 from ..operands import Sinks
 from ..rotary.kernel import with_contiguous_heads
+from ..rounding import ceil_div, power_of_two
 from .backward_kernel import key_gradients, query_gradients
 from .kernel import attention_triton, sink_operands
 from .ranges import KeyRanges

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ..descriptors import are_describable, describe
-from ..launch import Hardware, await_inputs, ceil_div, hardware, launch, power_of_two, tl, triton
+from ..launch import Hardware, await_inputs, hardware, launch, tl, triton
 from ..operands import Sinks
 from ..rotary.kernel import with_contiguous_heads
+from ..rounding import ceil_div, power_of_two
 from .ranges import KeyRanges
 from .reference import Keys, joined_keys
 from .tiles import LOG2_E, AttentionTiling, attend_sinks, attend_tile, empty_state, head_tiles, load_channels, load_head

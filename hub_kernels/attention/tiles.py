@@ -6,7 +6,8 @@ The running `state` is (weighted values, highest score, sum of weights).
 
 from typing import NamedTuple
 
-from ..launch import dot, power_of_two, tl, triton
+from ..launch import dot, tl, triton
+from ..rounding import power_of_two
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 NO_SCORE = tl.constexpr(-1e30)  # Finite, so that a query that sees nothing stays free of NaN.

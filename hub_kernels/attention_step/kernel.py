@@ -20,9 +20,10 @@ from ..attention.tiles import (
     load_channels,
     load_head,
 )
-from ..launch import Hardware, await_inputs, ceil_div, hardware, launch, power_of_two, tl, triton
+from ..launch import Hardware, await_inputs, hardware, launch, tl, triton
 from ..norm.kernel import norm_operands
 from ..rotary.kernel import load_rotated, rotation_operands
+from ..rounding import ceil_div, power_of_two
 from .inputs import AttentionStep
 
 MAX_SPLITS = 64

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..launch import ceil_div, launch
+from ..launch import launch
 from ..operands import DeltaWeights
+from ..rounding import ceil_div
 from .inputs import DeltaInputs
 from .mix_backward_kernel import convolve_backward, mix_backward
 from .scan_backward_kernel import TileGrads, carry_backward, keys_backward, pairs_backward, read_backward

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..launch import dot, power_of_two, tl, triton
+from ..launch import dot, tl, triton
 from ..operands import DeltaWeights
+from ..rounding import power_of_two
 from ..upload import upload
 from .inputs import Chunks, chunk_size, chunk_tables
 

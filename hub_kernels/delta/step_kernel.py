@@ -7,8 +7,9 @@ its norm, which needs them all, is a second launch.
 import torch
 from torch import Tensor
 
-from ..launch import await_inputs, ceil_div, launch, power_of_two, tl, triton
+from ..launch import await_inputs, launch, tl, triton
 from ..operands import DeltaWeights
+from ..rounding import ceil_div, power_of_two
 from .chunks import softplus
 from .inputs import DeltaInputs
 from .mix_kernel import inverse_length

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..launch import await_inputs, ceil_div, launch, tl, triton
+from ..launch import await_inputs, launch, tl, triton
 from ..products import load_residual
+from ..rounding import ceil_div
 from .choice import Choice, expert_and_weight, find_choice
 
 BLOCK = 1024

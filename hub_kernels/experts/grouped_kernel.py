@@ -7,11 +7,12 @@ from torch import Tensor
 
 from ..activation.kernel import gated_pairs
 from ..descriptors import are_describable, describe
-from ..launch import await_inputs, ceil_div, dot, hardware, launch, prefetch_rows, tl, triton
+from ..launch import await_inputs, dot, hardware, launch, prefetch_rows, tl, triton
 from ..mxfp4 import join_segments, mxfp4_product, repeat_rows
 from ..norm.kernel import as_rows, deal_columns, rms_norm_triton
 from ..operands import Activation, ExpertWeights, Norm, Weight
 from ..products import TALL_TILE, format_of, tile_product
+from ..rounding import ceil_div
 from .addressing import block_rows, expert_bias, expert_rows, gate_up_rows, stack_operands
 from .choice import Choice, expert_and_weight, find_choice
 from .combine_kernel import combine_triton

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..launch import await_inputs, launch, power_of_two, tl, triton
+from ..launch import await_inputs, launch, tl, triton
+from ..rounding import power_of_two
 from .tiling import tile_tokens
 
 BLOCK = 1024

@@ -8,8 +8,9 @@ from torch.autograd.function import once_differentiable
 
 from ..activation.kernel import gated
 from ..activation.slopes import gated_slopes
-from ..launch import await_inputs, launch, power_of_two, tl, triton
+from ..launch import await_inputs, launch, tl, triton
 from ..operands import Activation
+from ..rounding import power_of_two
 
 MAX_BLOCK = 1024
 

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..launch import await_inputs, ceil_div, dot, launch, power_of_two, tl, triton
+from ..launch import await_inputs, dot, launch, tl, triton
 from ..norm.kernel import as_rows
+from ..rounding import ceil_div, power_of_two
 from .grouping import Groups
 
 

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from ..activation.kernel import gated_pairs
-from ..launch import await_inputs, ceil_div, hardware, launch, prefetch_rows, tl, triton
+from ..launch import await_inputs, hardware, launch, prefetch_rows, tl, triton
 from ..norm.kernel import as_rows, norm_operands
 from ..operands import ExpertWeights, Norm, SharedExpert
 from ..products import add_strip, empty_sums, first_strip, format_of, load_strip, load_vector, vector_product
+from ..rounding import ceil_div
 from .addressing import block_rows, expert_bias, expert_rows, gate_up_rows, stack_operands
 from .choice import Choice, expert_and_weight, find_choice
 from .combine_kernel import load_unrouted, shared_share

@@ -1,7 +1,8 @@
 """How expert products are cut into programs. The rules come from `benchmarks/tune_kernels.py` on an H100."""
 
-from ..launch import Hardware, power_of_two
+from ..launch import Hardware
 from ..products import Tiling
+from ..rounding import power_of_two
 from .choice import Choice
 
 

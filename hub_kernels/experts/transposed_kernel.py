@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from ..launch import await_inputs, ceil_div, dot, launch, tl, triton
+from ..launch import await_inputs, dot, launch, tl, triton
 from ..norm.kernel import as_rows
 from ..operands import Weight
 from ..products import format_of
+from ..rounding import ceil_div
 from ..unpack.kernel import unpack_triton, unpacked_tile
 from .addressing import block_rows, stack_operands
 from .grouped_kernel import grouped_product

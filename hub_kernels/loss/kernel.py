@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..launch import await_inputs, launch, power_of_two, tl, triton
+from ..launch import await_inputs, launch, tl, triton
+from ..rounding import power_of_two
 
 MAX_BLOCK = 8192  # 16 values for each thread of 16 warps
 

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..launch import await_inputs, ceil_div, hardware, launch, power_of_two, tl, triton
+from ..launch import await_inputs, hardware, launch, tl, triton
 from ..operands import Norm
+from ..rounding import ceil_div, power_of_two
 from .kernel import as_rows, rms_norm_triton
 
 TILE = 2048  # Narrow rows are taken several at a time, up to this many values.

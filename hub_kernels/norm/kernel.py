@@ -1,8 +1,9 @@
 import torch
 from torch import Tensor
 
-from ..launch import await_inputs, launch, power_of_two, tl, triton
+from ..launch import await_inputs, launch, tl, triton
 from ..operands import Norm
+from ..rounding import power_of_two
 
 
 @triton.jit

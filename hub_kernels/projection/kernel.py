@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from ..activation.kernel import gated_pairs
-from ..launch import await_inputs, ceil_div, hardware, launch, power_of_two, prefetch_rows, tl, triton
+from ..launch import await_inputs, hardware, launch, prefetch_rows, tl, triton
 from ..norm.kernel import as_rows, norm_operands, rms_norm_triton
 from ..operands import Activation, Norm, Weight
 from ..products import first_strip, format_of, load_residual, rows_per_scale, tile_product, vector_product
+from ..rounding import ceil_div, power_of_two
 from .plan import plan_projection
 
 

@@ -4,9 +4,10 @@ import functools
 import itertools
 from typing import NamedTuple
 
-from ..launch import Hardware, ceil_div
+from ..launch import Hardware
 from ..operands import Activation
 from ..products import Tiling
+from ..rounding import ceil_div
 from .tiling import tile_tiling, vector_tiling
 
 Matrix = tuple[int, int, tuple[str, int], int]  # rows, bytes per weight, `format_of`, `rows_per_scale`

@@ -1,7 +1,8 @@
 """How projections are cut into programs. The rules come from `benchmarks/tune_kernels.py` on an H100."""
 
-from ..launch import Hardware, ceil_div, power_of_two
+from ..launch import Hardware
 from ..products import Tiling
+from ..rounding import ceil_div, power_of_two
 
 RESIDENT_BYTES = 16 << 20  # A matrix this small waits whole in registers for its input.
 MIN_SPAN = 1024  # columns; splitting further saves less than the second kernel costs

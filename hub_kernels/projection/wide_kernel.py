@@ -7,10 +7,11 @@ from torch import Tensor
 
 from ..activation.kernel import gated
 from ..descriptors import are_describable, describe
-from ..launch import await_inputs, ceil_div, dot, hardware, launch, tl, triton
+from ..launch import await_inputs, dot, hardware, launch, tl, triton
 from ..norm.kernel import as_rows
 from ..operands import Activation, Weight
 from ..products import load_residual
+from ..rounding import ceil_div
 
 TOKENS, ROWS, DEPTH = 128, 256, 64  # of a tile; gate and up share its rows
 BAND = 16  # tiles of tokens that run side by side, and so share the weights in L2

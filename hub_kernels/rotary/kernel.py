@@ -1,9 +1,10 @@
 import torch
 from torch import Tensor
 
-from ..launch import await_inputs, ceil_div, launch, power_of_two, tl, triton
+from ..launch import await_inputs, launch, tl, triton
 from ..norm.kernel import norm_operands
 from ..operands import Norm, Rotation
+from ..rounding import ceil_div, power_of_two
 
 
 @triton.jit

@@ -3,9 +3,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..launch import await_inputs, launch, ordered_bits, power_of_two, tl, triton
+from ..launch import await_inputs, launch, ordered_bits, tl, triton
 from ..norm.kernel import as_rows
 from ..operands import Routing
+from ..rounding import power_of_two
 
 
 class Rule(NamedTuple):

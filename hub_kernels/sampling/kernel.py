@@ -8,7 +8,8 @@ argmax over the scores plus Gumbel noise.
 import torch
 from torch import Tensor
 
-from ..launch import await_inputs, ceil_div, launch, ordered_bits, power_of_two, tl, triton
+from ..launch import await_inputs, launch, ordered_bits, tl, triton
+from ..rounding import ceil_div, power_of_two
 from .state import OUTBOX_SLOTS, DecodeState, SamplingPlan
 
 BLOCK = 1024

@@ -2,10 +2,11 @@ import torch
 from torch import Tensor
 
 from ..experts.addressing import block_rows, expert_rows, stack_operands
-from ..launch import await_inputs, ceil_div, launch, tl, triton
+from ..launch import await_inputs, launch, tl, triton
 from ..mxfp4 import unpack_mxfp4
 from ..operands import Weight
 from ..products import format_of, load_scales
+from ..rounding import ceil_div
 
 UNPACK_TILE = 32, 256
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...hub_kernels.rounding import power_of_two
 from ..layers.fixed_tokens import FixedTokens, frame_for
 from ..layers.rotary import Rotary
 from ..layers.tokens import Tokens
@@ -66,7 +67,7 @@ class PrefillGraphs(GraphStore):
             return None
         if (recorder := self.recorder_for(stack, may_be_stale=True)) is None:
             return None
-        places, is_cached = 0 if kept is None else 1 << (len(kept) - 1).bit_length(), tokens.cache is not None
+        places, is_cached = 0 if kept is None else power_of_two(len(kept)), tokens.cache is not None
         key = recorder, frame, x.device, places, wanted, is_cached, torch.is_inference_mode_enabled()
         with self.lock:
             prompt: Any = self.entries.get(key)

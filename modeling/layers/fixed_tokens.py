@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...hub_kernels.attention.ranges import KeyRanges
 from ...hub_kernels.delta.inputs import Chunks, chunk_size, chunk_tables
+from ...hub_kernels.rounding import ceil_div, power_of_two
 from ...hub_kernels.upload import upload
 from .sequences import Sequences
 from .tokens import Tokens
@@ -28,7 +29,7 @@ ALIGNMENT = 4  # indices; kernels are compiled for pointers to multiples of 16 b
 def size_class(tokens: int) -> int:
     """Four sizes for each doubling."""
     step = max(MIN_TOKENS // 2, 1 << max((tokens - 1).bit_length() - 3, 0))
-    return max(MIN_TOKENS, -(-tokens // step) * step)
+    return max(MIN_TOKENS, ceil_div(tokens, step) * step)
 
 
 @functools.cache
@@ -60,7 +61,7 @@ def frame_for(config: Any, x: Tensor, tokens: Tokens, allowance: float = 1.0) ->
         return None
     most_sequences = 0
     if "linear_attention" in (getattr(config, "layer_types", None) or ()):
-        most_sequences = 1 << (len(sequences.counts) - 1).bit_length()
+        most_sequences = power_of_two(len(sequences.counts))
         if most_sequences > MAX_RECURRENT_SEQUENCES or (tokens.ledger and tokens.ledger.is_recording):
             return None
     top_k = getattr(config, "num_experts_per_tok", 0) or 1
@@ -80,7 +81,7 @@ class FixedLayout:
     def __init__(self, parts: dict[Hashable, np.ndarray], tokens: Tokens, device: torch.device) -> None:
         self.parts, self._starts, total = parts, {}, 0
         for name, part in parts.items():
-            self._starts[name], total = total, total + -(-part.size // ALIGNMENT) * ALIGNMENT
+            self._starts[name], total = total, total + ceil_div(part.size, ALIGNMENT) * ALIGNMENT
         joined = np.zeros(total, dtype=np.int32)
         for name, part in parts.items():
             joined[self._starts[name] :][: part.size] = part.ravel()

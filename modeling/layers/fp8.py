@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ...hub_kernels.dequantize import dequantize
 from ...hub_kernels.operands import Weight
+from ...hub_kernels.rounding import ceil_div
 from .linear import Projection
 
 FP8 = torch.float8_e4m3fn
@@ -18,7 +19,7 @@ RANDOM_DEVIATION = 64.0  # of random FP8 numbers, whose largest is 448
 
 def scale_grid(shape: Sequence[int], block: tuple[int, int]) -> tuple[int, ...]:
     """The last block of a row or column may be partial."""
-    return (*shape[:-2], *(-(-size // step) for size, step in zip(shape[-2:], block, strict=True)))
+    return (*shape[:-2], *(ceil_div(size, step) for size, step in zip(shape[-2:], block, strict=True)))
 
 
 class Fp8Holder(nn.Module):

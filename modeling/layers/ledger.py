@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...hub_kernels.rounding import ceil_div
+
 MAX_STEP_TOKENS = 8  # The most tokens per row that take the step ops, which read the cache in place.
 CAPACITY_UNIT = 256
 
@@ -70,7 +72,7 @@ class Ledger:
         """Asks for room for `tokens` per row. Layers grow when they are next used."""
         if tokens > self.capacity:
             wanted = max(tokens, self.capacity * 3 // 2)
-            self.capacity = -(-wanted // CAPACITY_UNIT) * CAPACITY_UNIT
+            self.capacity = ceil_div(wanted, CAPACITY_UNIT) * CAPACITY_UNIT
 
     def keep_spare(self, tokens: int) -> None:
         if tokens > self.spare:

@@ -12,6 +12,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from ...hub_kernels.operands import ExpertAdapters
+from ...hub_kernels.rounding import power_of_two
 from .page_locking import page_locked
 
 Adapters = tuple[ExpertAdapters, ...]
@@ -103,7 +104,7 @@ def fetch_chosen(experts: Any, ids: Tensor) -> tuple[Any, Tensor]:
 
 
 def _room_for(count: int, experts: nn.Module) -> int:
-    return min(experts_at_once(experts), 1 << (count - 1).bit_length())
+    return min(experts_at_once(experts), power_of_two(count))
 
 
 def _updates_of(adapters: Adapters, chosen: Tensor, room: int) -> Adapters:
