@@ -29,8 +29,8 @@ def _has_kernel(x: Tensor, experts: ExpertWeights) -> bool:
     return use_triton("experts", x, declined=_obstacle(x, experts), backward=True)
 
 
-def _is_fused(x: Tensor, experts: ExpertWeights, *operands: object) -> bool:
-    return _has_kernel(x, experts) and is_inference(x, experts, *operands) and not experts.adapters
+def _can_fuse(x: Tensor, experts: ExpertWeights, *operands: object) -> bool:
+    return is_inference(x, experts, *operands) and not experts.adapters
 
 
 def _shared_output(x: Tensor, shared: SharedExpert, activation: Activation, norm: Norm | None) -> Tensor:
@@ -74,7 +74,8 @@ def routed_experts(
 
     `x` and `residual` are [N, D]; `ids` and `weights` are [N, K]. The kernels never wait for the host.
     """
-    if _is_fused(x, experts, weights, shared, norm, residual):
+    has_kernel = _has_kernel(x, experts)
+    if has_kernel and _can_fuse(x, experts, weights, shared, norm, residual):
         from .choice import Choice
 
         return _fused_experts(x, Choice.given(ids, weights), experts, shared, norm, residual, scale)
@@ -85,7 +86,7 @@ def routed_experts(
     if shared is not None:
         extra = _shared_output(x, shared, experts.activation, None)
         extra = extra if shared.logit is None else torch.sigmoid(shared.logit) * extra
-    if _has_kernel(x, experts):
+    if has_kernel:
         from .differentiable import differentiable_experts
 
         out = differentiable_experts(x.to(product_dtype(x)), ids, weights, experts)
@@ -106,8 +107,8 @@ def route_to_experts(
 ) -> Tensor:
     """`routed_experts` with the ids and weights that `route(*scores)` gives."""
     (logits, routing, _), rest = scores, (experts, shared, norm, residual, scale)
-    is_light = len(x) == 1 and logits.shape[1] * routing.top_k <= MAX_CHOICE_WORK
-    if is_light and experts.has_contiguous_rows and _is_fused(x, *rest, logits) and use_triton("routing", logits):
+    is_light = len(x) == 1 and logits.shape[1] * routing.top_k <= MAX_CHOICE_WORK and experts.has_contiguous_rows
+    if is_light and _has_kernel(x, experts) and _can_fuse(x, *rest, logits) and use_triton("routing", logits):
         from .choice import Choice
 
         return _fused_experts(x, Choice.pending(*scores), *rest)
